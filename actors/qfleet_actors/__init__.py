@@ -1,0 +1,1 @@
+"""Environments, the epsilon-greedy policy, and cutting experience into segments."""

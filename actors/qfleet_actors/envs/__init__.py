@@ -1,0 +1,1 @@
+"""Atari and Gymnasium environments behind one small interface."""

@@ -1,0 +1,85 @@
+"""Atari, straight on the emulator, with the preprocessing of Mnih et al. (2015)."""
+
+import numpy as np
+from ale_py import Action, ALEInterface, LoggerMode, roms
+
+from qfleet_actors.envs.base import Outcome
+from qfleet_actors.envs.screen import SIDE, Screen
+from qfleet_core.config import Config
+from qfleet_core.errors import QfleetError
+from qfleet_core.spec import Spec
+
+STACK = 4
+MAX_FRAMES = 108_000
+STICKINESS = {"classic": 0.0, "sticky": 0.25}
+_ARGUMENTS = ("mode", "difficulty", "full_action_space")
+
+
+class Atari:
+    def __init__(self, game: str, config: Config, seed: int) -> None:
+        self._config = config
+        self.reward_threshold: float | None = None
+        self.time_limit: int | None = -(-MAX_FRAMES // config.frame_skip)
+        # Seeded as ale-py seeds it, so that one seed plays the same game in both.
+        noop_seed, ale_seed = np.random.SeedSequence(seed).generate_state(2)
+        self._rng = np.random.default_rng(int(noop_seed))
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        self.ale = ALEInterface()
+        self.ale.setInt("random_seed", int(ale_seed.astype(np.int32)))
+        self.ale.setFloat("repeat_action_probability", STICKINESS[config.protocol])
+        self.ale.setInt("max_num_frames_per_episode", MAX_FRAMES)
+        self.ale.loadROM(str(roms.get_rom_path(game)))
+        self._actions = self._choose_variant(game, config.env_args)
+        self._screen = Screen(self.ale)
+        self._lives = 0
+        shape = (STACK, SIDE, SIDE)
+        self.spec = Spec("atari", shape, "uint8", len(self._actions), stack=STACK, pixel_range=255)
+
+    def _choose_variant(self, game: str, arguments: dict) -> list[Action]:
+        for key in arguments.keys() - set(_ARGUMENTS):
+            raise QfleetError(f"Atari's env_args are {', '.join(_ARGUMENTS)}; {key!r} is not one.")
+        for key, choices, choose in (
+            ("mode", self.ale.getAvailableModes(), self.ale.setMode),
+            ("difficulty", self.ale.getAvailableDifficulties(), self.ale.setDifficulty),
+        ):
+            if key in arguments:
+                if arguments[key] not in choices:
+                    raise QfleetError(f"{game} has no {key} {arguments[key]!r}, only {choices}.")
+                choose(arguments[key])
+        full = arguments.get("full_action_space")
+        return self.ale.getLegalActionSet() if full else self.ale.getMinimalActionSet()
+
+    def reset(self) -> np.ndarray:
+        self.ale.reset_game()
+        if self._config.noop_max:
+            for _ in range(self._rng.integers(1, self._config.noop_max + 1)):
+                self.ale.act(Action.NOOP)
+                if self.ale.game_over():
+                    self.ale.reset_game()
+        self._lives = self.ale.lives()
+        self._screen.grab(0)
+        self._screen.grab(1)
+        return self._screen.frame()
+
+    def step(self, action: int) -> Outcome:
+        ale, config, press = self.ale, self._config, self._actions[action]
+        score = 0
+        for frames_left in range(config.frame_skip - 1, -1, -1):
+            score += ale.act(press)  # does nothing once the game is over
+            if frames_left < 2:
+                self._screen.grab(frames_left)
+        if config.frame_skip == 1:
+            self._screen.grab(1)
+        over = ale.game_over()
+        terminal = over and ale.game_over(with_truncation=False)
+        if config.life_loss_terminal:
+            lives_before, self._lives = self._lives, ale.lives()
+            terminal |= self._lives < lives_before
+        reward = max(-1, min(1, score)) if config.clip_rewards else score
+        return Outcome(self._screen.frame(), score, reward, terminal, over)
+
+    def render(self) -> np.ndarray:
+        return self.ale.getScreenRGB()
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,141 @@
+"""Evaluation: whole games, true scores, full-precision weights and no noise."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from qfleet_actors import exploration
+from qfleet_actors.envs.batch import EnvBatch, require_finite
+from qfleet_actors.inference import Inference
+from qfleet_core.config import Config
+from qfleet_core.network import QNetwork
+from qfleet_core.roles import Directive, Report, Weights
+
+MAX_ENVS = 10
+_MIN_GAP_STEPS = 2000
+
+
+@dataclass
+class Scores:
+    scores: list[float] = field(default_factory=list)
+    capped: int = 0  # episodes cut off at `eval_max_steps`
+    steps: int = 0
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.scores)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    result: Scores
+    weights: Weights
+    fleet_steps: int  # when the weights were taken
+    solved: bool  # these weights have now met `until_score` twice
+
+
+def play(
+    envs: EnvBatch,
+    q_values: Callable[[np.ndarray], np.ndarray],
+    config: Config,
+    rng: np.random.Generator,
+    result: Scores,
+) -> Iterator[np.ndarray]:
+    """Play `eval_episodes` into `result`, yielding the Q-values before each step.
+
+    Every episode that starts is played out, so short ones are not favoured.
+    """
+    lengths = dict.fromkeys(range(min(config.eval_episodes, len(envs.envs))), 0)
+    unstarted = config.eval_episodes - len(lengths)
+    for i in lengths:
+        envs.reset(i)
+    while lengths:
+        playing = list(lengths)
+        observations = envs.observations[playing]
+        require_finite(observations)
+        q = q_values(observations)
+        yield q
+        actions = exploration.choose(q, config.eval_epsilon, rng).tolist()
+        result.steps += len(playing)
+        for i, action in zip(playing, actions, strict=True):
+            over = envs.step(i, action).over
+            lengths[i] += 1
+            if over or lengths[i] >= config.eval_max_steps:
+                result.scores.append(envs.scores[i])
+                result.capped += not over
+                del lengths[i]
+                if unstarted:
+                    unstarted -= 1
+                    lengths[i] = 0
+                    envs.reset(i)
+
+
+class Evaluator:
+    """Evaluates the newest weights beside training, for a set share of the training steps."""
+
+    def __init__(self, config: Config, rng: np.random.Generator) -> None:
+        self._config = config
+        self._rng = rng
+        self._envs = EnvBatch(config, min(config.eval_episodes, MAX_ENVS), rng)
+        self._q_values = Inference(QNetwork(config, self._envs.spec).set_noise(False))
+        self._directive = Directive()
+        self._offered: Weights | None = None
+        self._version: int | None = None  # being evaluated, or evaluated last
+        self._work: Iterator[np.ndarray] | None = None
+        self._due = 0
+        self._steps = 0
+        self._evaluations: list[Evaluation] = []
+
+    def offer(self, weights: Weights) -> None:
+        """Safe to call from another thread."""
+        self._offered = weights
+
+    def direct(self, directive: Directive) -> None:
+        self._directive = directive
+
+    def step(self) -> str | None:
+        weights, known = self._offered, self._directive
+        if weights is not None and weights.version != self._version:
+            final = known.finish and weights.version == known.updates
+            if final or (self._work is None and weights.version and known.steps >= self._due):
+                self._version = weights.version
+                self._work = self._evaluate(weights)
+        if self._work is None:
+            return "schedule"
+        q = next(self._work, None)
+        if q is None:
+            self._work = None
+        else:
+            self._steps += len(q)
+        return None
+
+    def _evaluate(self, weights: Weights) -> Iterator[np.ndarray]:
+        config, fleet_steps = self._config, self._directive.steps
+        self._q_values.load(weights)
+        for confirming in (False, True):
+            result = Scores()
+            yield from play(self._envs, self._q_values, config, self._rng, result)
+            passed = config.until_score is not None and result.mean >= config.until_score
+            self._evaluations.append(
+                Evaluation(result, weights, fleet_steps, passed and confirming)
+            )
+            if not passed:
+                break
+        # A policy that is stuck plays long episodes; that must not put off the next look for ever.
+        gap = min(result.steps / config.eval_share, fleet_steps / 2)
+        self._due = fleet_steps + max(_MIN_GAP_STEPS, int(gap))
+
+    def wait(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def report(self) -> Report:
+        evaluations, self._evaluations = self._evaluations, []
+        known = self._directive
+        done = known.finish and self._work is None and self._version == known.updates
+        return Report({"eval_steps": self._steps}, {}, evaluations, done)
+
+    def close(self) -> None:
+        self._envs.close()

@@ -1,0 +1,1 @@
+"""What the roles share: config, networks, TD maths, and the segment and weight formats."""

@@ -1,0 +1,225 @@
+"""Every setting of a run. The command line's help and the reference page come from here."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from qfleet_core import quantities
+from qfleet_core.errors import QfleetError, did_you_mean
+
+
+def _widths(value: object) -> object:
+    if isinstance(value, str):
+        return value.strip("[]()").replace(",", " ").split()
+    return [value] if isinstance(value, int) else value
+
+
+_typed = BeforeValidator(quantities.number)
+Whole = Annotated[int, Field(ge=0, le=10**12), _typed]
+Count = Annotated[Whole, Field(ge=1)]
+Real = Annotated[float, Field(allow_inf_nan=False), _typed]
+Positive = Annotated[Real, Field(gt=0)]
+Share = Annotated[Real, Field(ge=0, le=1)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(quantities.seconds)]
+Widths = Annotated[
+    tuple[Annotated[Count, Field(le=16_384)], ...], Field(max_length=16), BeforeValidator(_widths)
+]
+Code = str | Callable[..., Any]
+
+MAX_ACTORS = 4096
+
+
+class Config(BaseModel):
+    """Settings that you leave out come from the preset, or from the recipe for the environment.
+
+    A step is one agent action, a frame one emulator frame, and an update one gradient step.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    # Environment
+    env: Code
+    """An Atari game, a Gymnasium id, `module:factory`, `file.py:factory` or a callable."""
+    env_args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the environment. Atari takes `mode`, `difficulty` and
+    `full_action_space`."""
+    preset: str | None = None
+    """A named set of values: fast, vector, image, dqn2013, nature, apex, rainbow, cartpole or
+    gridworld."""
+    protocol: Literal["classic", "sticky"] = "classic"
+    """Atari: `sticky` repeats the last action on a quarter of the frames."""
+    frame_skip: Annotated[Count, Field(le=60)] = 4
+    """Atari: frames in a step."""
+    noop_max: Annotated[Whole, Field(le=1000)] = 30
+    """Atari: most no-op frames at the start of an episode."""
+    clip_rewards: bool = True
+    """Atari: learn from the sign of each reward. Scores are never clipped."""
+    life_loss_terminal: bool = False
+    """Atari: learn as if a lost life ended the episode. Scores still cover the whole game."""
+
+    # Budget
+    steps: Count | None = None
+    """End after this many steps in all."""
+    episodes: Count | None = None
+    """End after this many training episodes in all."""
+    time: Seconds | None = None
+    """End this many seconds after the command started."""
+    until_score: Real | None = None
+    """End when one set of weights reaches this mean score in two evaluations in a row."""
+
+    # Placement
+    out: str | None = None
+    """The run folder. By default a new one under `runs/`."""
+    seed: Annotated[Whole, Field(lt=2**32)] | None = None
+    """Seeds everything. By default one is drawn and recorded."""
+    actors: Annotated[Count, Field(le=MAX_ACTORS)] | Literal["auto"] = "auto"
+    """Actor processes. `auto` adds them while the learner waits and drops them while they do."""
+    envs_per_actor: Annotated[Count, Field(le=1024)] = 8
+    """Environments that each actor steps as one batch."""
+    shards: Annotated[Count, Field(le=256)] = 1
+    """Replay shard processes."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the learner runs."""
+    address: str | None = None
+    """A Ray cluster to join, such as `auto`. By default qfleet starts a private Ray."""
+    in_process: bool = False
+    """Let the roles take turns in this process, with no Ray. Repeatable from a seed."""
+    dashboard: bool = True
+    """Serve the Ray dashboard from the private Ray."""
+    learner_threads: Annotated[Count, Field(le=256)] | None = None
+    """Threads for a CPU learner's maths or a GPU learner's decoding. By default, by the cores."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """The learner's arithmetic. `auto` takes bf16 for images, where the hardware has it."""
+    actor_precision: Literal["auto", "fp32"] = "auto"
+    """The actors' arithmetic. `auto` runs the built-in convolutions in 8-bit integers."""
+
+    # Network
+    network: Code = "mlp"
+    """The torso: mlp, small, dqn2013, nature, or your own as `module:name`, `file.py:name` or a
+    callable."""
+    hidden: Widths = (128, 128)
+    """Widths of the dense layers between the torso and the head."""
+    activation: Literal["relu", "tanh"] = "relu"
+    """What follows each dense layer."""
+    layer_norm: bool = False
+    """Normalise each dense layer's output."""
+    normalize: bool = False
+    """Centre and scale observations by what the warm-up saw."""
+    init_std: tuple[Positive, Positive] | None = None
+    """Start the dense layers and the head from normal weights of these spreads and zero biases."""
+    dueling: bool = False
+    """Split the head into a state value and advantages."""
+    noise: Annotated[Real, Field(ge=0)] = 0.0
+    """Above 0, dense layers and the head are noisy, starting from this sigma."""
+    distribution: Literal["off", "c51", "quantile"] = "off"
+    """Learn a distribution of returns in place of their mean."""
+    atoms: Annotated[Count, Field(ge=2, le=1024)] = 51
+    """Atoms or quantiles of that distribution."""
+    v_min: Real = -10.0
+    """The lowest C51 atom."""
+    v_max: Real = 10.0
+    """The highest C51 atom."""
+
+    # Learning
+    gamma: Share = 0.99
+    """The discount for each step."""
+    n_step: Annotated[Count, Field(le=100)] = 1
+    """Rewards summed before bootstrapping."""
+    double: bool = False
+    """The online network chooses the next action and the target network values it."""
+    loss: Code = "huber"
+    """huber, mse, or your own as `module:name`, `file.py:name` or a callable."""
+    optimizer: Literal["adam", "rmsprop", "centered_rmsprop", "sgd"] = "adam"
+    """Both kinds of RMSProp add their epsilon inside the root, as DeepMind's did."""
+    lr: Positive = 1e-3
+    """The learning rate."""
+    optimizer_eps: Positive = 1e-8
+    """Adam's or RMSProp's epsilon, for a loss that is a mean over the batch."""
+    rmsprop_decay: Share = 0.95
+    """How slowly RMSProp's averages move."""
+    max_grad_norm: Positive | None = None
+    """Scale longer gradients down to this norm."""
+    batch_size: Annotated[Count, Field(le=16_384)] = 64
+    """Transitions in an update."""
+    target: Literal["hard", "polyak", "off"] = "hard"
+    """How the target network follows the online one."""
+    target_every: Count = 100
+    """C: updates between hard copies."""
+    tau: Annotated[Share, Field(gt=0)] = 0.005
+    """The Polyak step at each update."""
+    broadcast_every: Count = 8
+    """Updates between broadcasts of the weights. On Ray they thin out if they cost too much."""
+
+    # Replay
+    replay: Literal["uniform", "prioritized", "off"] = "uniform"
+    """How transitions are drawn. `off` trains on the newest one only."""
+    capacity: Annotated[Count, Field(le=10**9)] = 100_000
+    """Transitions kept, over all shards."""
+    warmup: Whole = 1000
+    """Transitions stored before learning starts."""
+    samples_per_insert: Annotated[Positive, Field(le=10**6)] | Literal["off"] = 8.0
+    """Transitions sampled for each one stored. `off` lets actors and learner run free."""
+    alpha: Share = 0.6
+    """How strongly priorities bend sampling."""
+    beta: Share = 0.4
+    """How much of that bend the importance weights undo."""
+    beta_steps: Count | None = None
+    """Raise beta to 1 over this many steps."""
+    first_priority: Literal["td", "max"] = "td"
+    """New transitions start at the actor's own TD error, or at the recent maximum."""
+    segment_steps: Annotated[Count, Field(le=4096)] | None = None
+    """Steps of each environment in one message to the replay. By default, by the fleet's size."""
+    save_replay: bool = True
+    """Keep the replay on disk, for restarts and for `resume`."""
+
+    # Exploration
+    exploration: Literal["linear", "ladder", "off"] = "linear"
+    """One falling epsilon, Ape-X's fixed epsilon for each environment, or none."""
+    epsilon_start: Share = 1.0
+    """Where the linear schedule starts."""
+    epsilon_final: Share = 0.05
+    """Where it stays."""
+    epsilon_steps: Count = 10_000
+    """Steps, over the whole fleet, that it takes to get there."""
+
+    # Evaluation and checkpoints
+    eval_share: Annotated[Real, Field(ge=0)] = 0.25
+    """Evaluation steps to spend for each training step. 0 turns evaluation off."""
+    eval_episodes: Annotated[Count, Field(le=100_000)] = 10
+    """Episodes in an evaluation."""
+    eval_epsilon: Share = 0.0
+    """The share of random actions in an evaluation."""
+    eval_max_steps: Count = 10_000
+    """Cut an evaluation episode off after this many steps."""
+    checkpoint_every: Seconds = 15.0
+    """Seconds between checkpoints."""
+    keep_checkpoints: Annotated[Count, Field(ge=2, le=10_000)] = 3
+    """Periodic checkpoints kept, beside the best one."""
+
+    def __init__(self, /, **settings: Any) -> None:
+        for key in settings.keys() - Config.model_fields.keys():
+            raise QfleetError(f"Unknown setting {key!r}.{did_you_mean(key, Config.model_fields)}")
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise QfleetError(_explain(error, settings)) from None
+
+    def replace(self, **settings: Any) -> "Config":
+        return Config(**self.given() | settings)
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were passed in, without the defaults."""
+        return {key: value for key, value in self if key in self.model_fields_set}
+
+
+def _explain(error: ValidationError, settings: dict[str, Any]) -> str:
+    key = str(error.errors()[0]["loc"][0])
+    if key not in settings:
+        return f"The setting {key!r} is missing."
+    reasons = [
+        problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+        for problem in error.errors()
+        if problem["loc"][0] == key
+    ]
+    return f"{key} cannot be {settings[key]!r:.60}: {', or '.join(dict.fromkeys(reasons))}."

@@ -1,0 +1,55 @@
+"""How a role is driven. It is the same on Ray and in one process, so no role knows where it is."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A network's state in full precision. Its version is the update count."""
+
+    version: int
+    arrays: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Directive:
+    """The coordinator's view of the run, which it sends to each role a few times a second."""
+
+    shards: tuple[Any, ...] = ()  # each shard's address, or None while it is down
+    actors: int = 1
+    steps: int = 0
+    episodes: int = 0
+    updates: int = 0
+    counted: dict[str, int] = field(default_factory=dict)  # this role's part of those totals
+    finish: bool = False  # hand over what you hold, then report `done`
+    settle: bool = False  # and before that, do the work that is still owed
+
+
+@dataclass
+class Report:
+    counters: dict[str, int] = field(default_factory=dict)  # they only grow
+    gauges: dict[str, float] = field(default_factory=dict)
+    events: list[Any] = field(default_factory=list)  # each is reported once
+    done: bool = False
+
+
+class Role(Protocol):
+    def direct(self, directive: Directive) -> None: ...
+
+    def step(self) -> str | None:
+        """Do a little work without blocking, or name what there is to wait for."""
+
+    def wait(self, seconds: float) -> None:
+        """Sleep until there may be work, and no longer than this."""
+
+    def report(self) -> Report: ...
+
+    def close(self) -> None: ...
+
+
+def seeds(run_seed: int | None, *path: int) -> np.random.Generator:
+    """An independent random stream for each path under a run's seed."""
+    return np.random.default_rng(np.random.SeedSequence(run_seed, spawn_key=path))

@@ -1,0 +1,57 @@
+"""Temporal-difference maths, as pure functions.
+
+B is the batch, A the actions and K the atoms. `_tm1` is the time of the action, and `_t` the time
+of the bootstrap, n steps later. `discount_t` is gamma ** n, or 0 after a terminal.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Batch(NamedTuple):
+    s_tm1: Tensor
+    a_tm1: Tensor
+    r_t: Tensor
+    discount_t: Tensor
+    s_t: Tensor
+    weight: Tensor  # importance weights, at most 1
+
+
+def take(values: Tensor, actions: Tensor) -> Tensor:
+    """[B, A] -> [B], or [B, A, K] -> [B, K], at each row's action."""
+    if values.dim() == 2:
+        return values.gather(1, actions[:, None]).squeeze(1)
+    return values.gather(1, actions[:, None, None].expand(-1, 1, values.shape[2])).squeeze(1)
+
+
+def q_target(r_t: Tensor, discount_t: Tensor, v_t: Tensor) -> Tensor:
+    """y = r + discount * v (Mnih et al. 2015). All are [B]."""
+    return torch.addcmul(r_t, discount_t, v_t)
+
+
+def categorical_target(r_t: Tensor, discount_t: Tensor, p_t: Tensor, support: Tensor) -> Tensor:
+    """Move the distribution `p_t` [B, K] and project it back on `support` [K].
+
+    Each moved atom shares its mass between its two neighbours (Bellemare et al. 2017, eq. 7).
+    """
+    spacing = (support[-1] - support[0]) / (len(support) - 1)
+    moved = (r_t[:, None] + discount_t[:, None] * support).clamp(support[0], support[-1])
+    nearness = (1 - (moved[:, None, :] - support[None, :, None]).abs() / spacing).clamp(min=0)
+    return (nearness * p_t[:, None, :]).sum(2)
+
+
+def categorical_loss(logits_tm1: Tensor, target: Tensor) -> Tensor:
+    """KL(target || prediction), [B, K] -> [B]."""
+    return (torch.xlogy(target, target) - target * logits_tm1.log_softmax(1)).sum(1)
+
+
+def quantile_loss(z_tm1: Tensor, target: Tensor) -> Tensor:
+    """Quantile Huber loss with kappa 1 (Dabney et al. 2018, eq. 10), [B, K] -> [B]."""
+    count = z_tm1.shape[1]
+    levels = (torch.arange(count, device=z_tm1.device) + 0.5) / count
+    predicted, wanted = torch.broadcast_tensors(z_tm1[:, :, None], target[:, None, :])
+    tilt = (levels[:, None] - (wanted < predicted).float()).abs()
+    huber = torch.nn.functional.huber_loss(predicted, wanted, reduction="none")
+    return (tilt * huber).mean(2).sum(1)

@@ -1,0 +1,1 @@
+"""The learner: batch feed, update step, target sync, weight publishing and checkpoints."""

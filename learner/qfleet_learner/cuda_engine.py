@@ -1,0 +1,116 @@
+"""Runs the updates of a draw on a GPU, which then never waits for Python.
+
+Threads decode a draw into pinned memory and a side stream copies it over, while the GPU replays a
+captured graph of the update for the draw before.
+"""
+
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from qfleet_core.spec import Spec
+from qfleet_core.td import Batch
+from qfleet_learner.engine import Engine, Lesson
+from qfleet_learner.update import DQN
+from qfleet_replay.draw import Draw
+
+_SLOTS = 3  # one being decoded, one being copied and one being learned from
+_MIN_BYTES_A_THREAD = 2**20
+
+
+class _Slot:
+    """Static buffers for one draw. Each tensor is [batches, batch_size, ...]."""
+
+    def __init__(self, like: Batch, batches: int) -> None:
+        self.device = Batch(*(t.new_empty((batches, *t.shape)) for t in like))
+        self.host = Batch(
+            *(torch.empty_like(t, device="cpu", pin_memory=True) for t in self.device)
+        )
+        self.losses = torch.empty(batches, pin_memory=True)
+        self.priorities = torch.empty(self.host.weight.shape, pin_memory=True)
+        self.learned = torch.cuda.Event(blocking=True)
+
+
+class CudaEngine(Engine):
+    def __init__(self, dqn: DQN, spec: Spec, updates: int, batches: int, threads: int) -> None:
+        super().__init__(dqn, spec, updates)
+        torch.backends.cudnn.benchmark = True
+        s_tm1, s_t = torch.from_numpy(self._observations).to(dqn.device).zero_()
+        r_t, discount_t, weight = torch.zeros(3, self._batch_size, device=dqn.device)
+        self._input = Batch(s_tm1, r_t.long(), r_t, discount_t, s_t, weight)
+        self._free = [_Slot(self._input, batches) for _ in range(_SLOTS)]
+        self._busy: deque[tuple[_Slot, Draw]] = deque()
+        self._copy_stream = torch.cuda.Stream()
+        self._threads = threads
+        self._decoders = ThreadPoolExecutor(threads)
+        # A graph would freeze whatever users' code does in Python, so theirs runs eagerly.
+        built_in = isinstance(dqn.config.network, str) and isinstance(dqn.config.loss, str)
+        self._graph = self._capture() if built_in else None
+
+    def _capture(self) -> torch.cuda.CUDAGraph:
+        state = list(self._dqn.state().values())
+        before = [tensor.clone() for tensor in state]
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(3):  # libraries choose kernels and allocate on first use
+                self._dqn.update(self._input)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            self._output = self._dqn.update(self._input)
+        torch._foreach_copy_(state, before)
+        return graph
+
+    def learn(self, draw: Draw, beta: float) -> list[Lesson]:
+        lessons = []
+        while self._busy and (not self._free or self._busy[0][0].learned.query()):
+            lessons.append(self._retire())
+        slot, batches = self._free.pop(), len(draw) // self._batch_size
+        self._fill(slot.host, draw, beta)
+        with torch.cuda.stream(self._copy_stream):
+            for on_device, on_host in zip(slot.device, slot.host, strict=True):
+                on_device[:batches].copy_(on_host[:batches], non_blocking=True)
+        torch.cuda.current_stream().wait_stream(self._copy_stream)
+        for i in range(batches):
+            loss, priorities = self._update(Batch(*(tensor[i] for tensor in slot.device)))
+            slot.losses[i].copy_(loss, non_blocking=True)
+            slot.priorities[i].copy_(priorities, non_blocking=True)
+            self._count_update()
+        slot.learned.record()
+        self._busy.append((slot, draw))
+        return lessons
+
+    def finish(self) -> list[Lesson]:
+        return [self._retire() for _ in range(len(self._busy))]
+
+    def _fill(self, host: Batch, draw: Draw, beta: float) -> None:
+        s_tm1, s_t = (s.flatten(0, 1)[: len(draw)].numpy() for s in (host.s_tm1, host.s_t))
+        share = max(-(-len(draw) // self._threads), _MIN_BYTES_A_THREAD // s_t[0].nbytes)
+        jobs = [
+            self._decoders.submit(
+                draw.decode, self._spec, i, s_tm1[i : i + share], s_t[i : i + share]
+            )
+            for i in range(0, len(draw), share)
+        ]
+        small = (host.a_tm1, host.r_t, host.discount_t, host.weight)
+        for tensor, column in zip(small, self._columns(draw, beta), strict=True):
+            tensor.numpy()[: len(column)] = column
+        for job in jobs:
+            job.result()
+
+    def _update(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if self._graph is None:
+            return self._dqn.update(batch)
+        for static, tensor in zip(self._input, batch, strict=True):
+            static.copy_(tensor)
+        self._graph.replay()
+        return self._output
+
+    def _retire(self) -> Lesson:
+        slot, draw = self._busy.popleft()
+        slot.learned.synchronize()
+        self._free.append(slot)
+        losses = slot.losses.numpy()[: len(draw) // self._batch_size].copy()
+        return Lesson(draw, losses, slot.priorities.numpy().reshape(-1)[: len(draw)].copy())

@@ -1,0 +1,50 @@
+"""Keeps draws on order for the learner, as far as the replay ratio allows."""
+
+from qfleet_core.config import Config
+from qfleet_core.spec import Spec
+from qfleet_replay.draw import Draw
+from qfleet_replay.limiter import Limiter
+from qfleet_replay.reader import Reader
+
+_MAX_DRAW_BYTES = 2**27
+
+
+def batches_per_draw(config: Config, spec: Spec) -> int:
+    """Larger draws spread the cost of a request; smaller ones get fresher priorities."""
+    samples = 2048 if config.device == "cuda" else 512 if spec.kind == "vector" else 256
+    samples = min(samples, _MAX_DRAW_BYTES // (2 * spec.stack * spec.frame_bytes))
+    return max(1, min(16, samples // config.batch_size))
+
+
+class Feed:
+    def __init__(self, config: Config, spec: Spec, reader: Reader) -> None:
+        self._reader = reader
+        self._batch_size = config.batch_size
+        self._batches = batches_per_draw(config, spec)
+        self._ahead = (3 if config.device == "cuda" else 2) * self._batches * config.batch_size
+        ratio = None if config.samples_per_insert == "off" else config.samples_per_insert
+        self._limiter = Limiter(ratio, config.warmup, config.batch_size)
+        self._min_size = max(1, min(config.warmup, config.capacity))
+
+    @property
+    def warm(self) -> bool:
+        """False in the warm-up, and again if so much replay was lost that it needs another."""
+        return self._reader.size >= self._min_size
+
+    def next(self, samples: int) -> Draw | None:
+        """The next draw, if it has come. `samples` counts those that were learned from."""
+        reader = self._reader
+        reader.poll()
+        draw = reader.collect()
+        samples += len(draw) if draw else 0
+        while reader.complete and self.warm and reader.on_order < self._ahead:
+            owed = self._limiter.batches_owed(reader.inserts, samples + reader.on_order)
+            if not owed:
+                break
+            reader.order(int(min(owed, self._batches)) * self._batch_size)
+        if not self.warm or self._limiter.actors_may_go(reader.inserts, samples + reader.on_order):
+            reader.release()
+        return draw
+
+    def waiting_for(self) -> str:
+        return "replay" if self._reader.on_order or not self._reader.complete else "actors"

@@ -1,0 +1,97 @@
+"""One step of deep Q-learning. Every variant and every device runs this."""
+
+import copy
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qfleet_core import td
+from qfleet_core.config import Config
+from qfleet_core.network import QNetwork
+from qfleet_core.spec import Spec
+from qfleet_learner.optimizers import make_optimizer
+
+
+class DQN:
+    def __init__(self, config: Config, spec: Spec, device: torch.device) -> None:
+        self.config = config
+        self.device = device
+        self.online = QNetwork(config, spec).to(device)
+        self.target = copy.deepcopy(self.online).requires_grad_(False)
+        self.optimizer = make_optimizer(config, self.online.train())
+        self.bf16 = _use_bf16(config, spec, device)
+        self._online_state = list(self.online.state_dict().values())
+        self._target_state = list(self.target.state_dict().values())
+
+    def update(self, batch: td.Batch) -> tuple[Tensor, Tensor]:
+        """Returns the loss and the new priorities. Nothing here waits for the device."""
+        with torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            losses, priorities = self.losses(batch)
+        loss = (losses * batch.weight).mean()
+        loss.backward()
+        self.optimizer.step()
+        if self.config.target == "polyak":
+            self._move_target(self.config.tau)
+        return loss.detach(), priorities.detach()
+
+    def losses(self, batch: td.Batch) -> tuple[Tensor, Tensor]:
+        """Each transition's loss and priority."""
+        config, online = self.config, self.online
+        target = online if config.target == "off" else self.target
+        if callable(config.loss):
+            return config.loss(batch, online, target)
+
+        with torch.no_grad():
+            out_t = target.outputs(batch.s_t)
+            q_t = online(batch.s_t) if config.double else target.expectation(out_t)
+            best_t = td.take(out_t, q_t.argmax(1))
+        taken_tm1 = td.take(online.outputs(batch.s_tm1), batch.a_tm1)
+
+        if config.distribution == "c51":
+            y = td.categorical_target(
+                batch.r_t, batch.discount_t, best_t.softmax(1), online.support
+            )
+            losses = td.categorical_loss(taken_tm1, y)
+            return losses, losses.detach().abs()
+        if config.distribution == "quantile":
+            y = td.q_target(batch.r_t[:, None], batch.discount_t[:, None], best_t)
+            return td.quantile_loss(taken_tm1, y), (y - taken_tm1.detach()).mean(1).abs()
+        y = td.q_target(batch.r_t, batch.discount_t, best_t)
+        penalty = functional.huber_loss if config.loss == "huber" else functional.mse_loss
+        return penalty(taken_tm1, y, reduction="none"), (y - taken_tm1.detach()).abs()
+
+    def after_update(self, updates: int) -> None:
+        if self.config.target == "hard" and updates % self.config.target_every == 0:
+            self.sync_target()
+
+    def sync_target(self) -> None:
+        torch._foreach_copy_(self._target_state, self._online_state)
+
+    def _move_target(self, tau: float) -> None:
+        for follower, leader in zip(self._target_state, self._online_state, strict=True):
+            if follower.is_floating_point():
+                follower.lerp_(leader, tau)
+            else:
+                follower.copy_(leader)
+
+    def state(self) -> dict[str, Tensor]:
+        """Every tensor that an update reads or changes. These are the tensors, not copies."""
+        groups = {
+            "online": self.online.state_dict(),
+            "target": self.target.state_dict(),
+            "optimizer": self.optimizer.state(),
+        }
+        return {
+            f"{group}.{name}": t for group, state in groups.items() for name, t in state.items()
+        }
+
+
+def _use_bf16(config: Config, spec: Spec, device: torch.device) -> bool:
+    if config.precision != "auto":
+        return config.precision == "bf16"
+    if spec.kind == "vector":
+        return False  # too small to gain, and features would lose digits
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,33 @@
+"""Distributed deep Q-learning: Ray actors, sharded replay and one learner."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qfleet.api import resume, train
+    from qfleet.policy import Policy, load_policy
+    from qfleet.run import Run
+    from qfleet_core import td
+    from qfleet_core.config import Config
+    from qfleet_core.errors import QfleetError
+
+__all__ = ["Config", "Policy", "QfleetError", "Run", "load_policy", "resume", "td", "train"]
+
+# Imported on first use, so that `qfleet status` does not wait for torch or Ray.
+_HOMES = {
+    "Config": "qfleet_core.config",
+    "Policy": "qfleet.policy",
+    "QfleetError": "qfleet_core.errors",
+    "Run": "qfleet.run",
+    "load_policy": "qfleet.policy",
+    "resume": "qfleet.api",
+    "train": "qfleet.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "td":
+        return importlib.import_module("qfleet_core.td")
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'qfleet' has no attribute {name!r}")

@@ -1,0 +1,5 @@
+import sys
+
+from qfleet.cli import main
+
+sys.exit(main())

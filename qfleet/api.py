@@ -1,0 +1,150 @@
+"""Training from Python. The command line calls the same two functions."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import os
+import platform
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from qfleet.checkpoints import Checkpoints
+from qfleet.coordination.driver import Driver, Past
+from qfleet.coordination.scribe import Listener
+from qfleet.fleet import ray_session
+from qfleet.planning import config_file, hardware, record, rules
+from qfleet.planning.plan import Plan, make_plan
+from qfleet.run import Run
+from qfleet_core.config import Code, Config
+from qfleet_core.errors import QfleetError
+from qfleet_core.files import write_atomically
+
+Target = Code | Config | os.PathLike[str]
+
+_CODE = (*record.CODE, "env_args")
+_LIBRARIES = ("qfleet", "torch", "ray", "gymnasium", "ale-py", "numpy")
+
+
+def train(
+    target: Target, *, callback: Listener | None = None, progress: bool = True, **settings: Any
+) -> Run:
+    """Train an agent, and return its run when that has finished or was stopped.
+
+    `target` is an environment (a name or a factory), a Config or a YAML file. `settings` are
+    fields of Config, and go on top. `callback` gets each record of metrics.jsonl as it is written.
+    """
+    started = time.monotonic()
+    config, inherited = _layered(target, settings)
+    run = Run(config.out or _new_folder(config))
+    run.require_unused()
+    with _planned(config, inherited) as (plan, cluster), run.claim():
+        run.require_unused()
+        run.write_about(id=secrets.token_hex(8), spec=dataclasses.asdict(plan.spec), **_versions())
+        _write_config(run, plan.recorded)
+        Driver(plan, run, cluster, started, callback, progress).drive(Past())
+    return run
+
+
+def resume(
+    run: str | os.PathLike[str],
+    *,
+    callback: Listener | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Go on with a run. A new budget replaces the old one; placement may change too."""
+    started, run = time.monotonic(), Run(run)
+    recorded = run.settings()
+    changed = Config(env="", **{k: v for k, v in settings.items() if k != "env"}).given()
+    for key in changed.keys() - {*rules.BUDGET, *rules.PLACEMENT, *_CODE}:
+        raise QfleetError(f"{key} cannot change in a run: only the budget and the placement can.")
+    if new_budget := bool(settings.keys() & set(rules.BUDGET)):
+        recorded |= dict.fromkeys(rules.BUDGET)
+    if settings.get("address"):
+        recorded["in_process"] = False
+    config = record.restore(recorded | settings, needed=_CODE)
+    with run.claim():
+        past = _past(run)
+        _require_budget_left(config, past.status, new_budget)
+        with _planned(config, inherited=recorded.keys() - settings.keys()) as (plan, cluster):
+            _write_config(run, plan.recorded)
+            Driver(plan, run, cluster, started, callback, progress).drive(past)
+    return run
+
+
+def plan_only(target: Target, **settings: Any) -> Plan:
+    """What `train` would do. It starts and writes nothing."""
+    with _planned(*_layered(target, settings)) as (plan, _):
+        return plan
+
+
+def _layered(target: Target, settings: dict[str, Any]) -> tuple[Config, set[str]]:
+    """The target's settings under the caller's, and those of the target's that may fall void."""
+    if isinstance(settings.get("out"), os.PathLike):
+        settings = settings | {"out": os.fspath(settings["out"])}
+    if isinstance(target, Config):
+        below = target.given()
+    elif isinstance(target, os.PathLike) or str(target).lower().endswith(config_file.SUFFIXES):
+        below = config_file.read(Path(str(target)).expanduser())
+        record.restore(below | settings, needed=_CODE)
+    else:
+        below = {"env": target}
+    if isinstance(below.get("env_args"), dict) and isinstance(settings.get("env_args"), dict):
+        settings = settings | {"env_args": below["env_args"] | settings["env_args"]}
+    return Config(**below | settings), rules.dependents(settings) - settings.keys()
+
+
+@contextlib.contextmanager
+def _planned(
+    config: Config, inherited: set[str]
+) -> Iterator[tuple[Plan, ray_session.Session | None]]:
+    if config.in_process or not ray_session.has_cluster(config.address):
+        yield make_plan(config, hardware.this_machine(), inherited), None
+    else:
+        with ray_session.joined(config.address) as cluster:
+            yield make_plan(config, ray_session.cluster_hardware(), inherited), cluster
+
+
+def _new_folder(config: Config) -> Path:
+    env = config.env if isinstance(config.env, str) else getattr(config.env, "__name__", "env")
+    name = re.sub(r"[^\w-]+", "-", re.split("[/:]", env)[-1]).strip("-")[:40]
+    return Path("runs") / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def _versions() -> dict[str, Any]:
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {"versions": versions | {"python": platform.python_version()}}
+
+
+def _write_config(run: Run, recorded: dict[str, Any]) -> None:
+    write_atomically(run.path / "config.yaml", config_file.dump(recorded).encode())
+
+
+def _past(run: Run) -> Past:
+    warnings: list[str] = []
+    checkpoint = Checkpoints(run).latest(warnings.append, set_aside=True)
+    try:
+        status = run.status()  # newer than the checkpoint, as the saved replay is
+    except QfleetError as error:
+        warnings.append(f"{error} The counters go on from the checkpoint.")
+        status = checkpoint.facts if checkpoint else {}
+    updates = checkpoint.updates if checkpoint else 0
+    return Past(status | {"updates": updates}, checkpoint, tuple(warnings))
+
+
+def _require_budget_left(config: Config, status: dict[str, Any], new_budget: bool) -> None:
+    if status.get("state") != "finished":
+        return
+    for counter in ("steps", "episodes"):
+        limit = getattr(config, counter)
+        if limit and status[counter] >= limit:
+            raise QfleetError(
+                f"The run already has {status[counter]:,} {counter}. "
+                f"--{counter} is the run's total, so give a larger one."
+            )
+    if not new_budget:
+        raise QfleetError(f"The run has finished. {status['reason']} Give it a new budget.")

@@ -1,0 +1,198 @@
+"""The command line. Each command imports what it needs, so that the quick ones stay quick."""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from qfleet import status_view
+from qfleet.run import LIVE, Run
+from qfleet_core.errors import QfleetError, did_you_mean
+
+_BUDGET = {"steps": "N", "episodes": "N", "time": "SECONDS", "until_score": "X"}
+_PLACEMENT = {"actors": "N|auto", "shards": "N", "device": "auto|cpu|cuda", "address": "ADDR"}
+_LEARNING = {
+    "preset": "NAME",
+    "out": "RUN",
+    "seed": "N",
+    "gamma": "X",
+    "n_step": "N",
+    "samples_per_insert": "X|off",
+    "warmup": "N",
+    "capacity": "N",
+    "protocol": "classic|sticky",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        options = _parse(arguments)
+        options.command(options)
+    except QfleetError as error:
+        print(f"qfleet: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message.rstrip('.')}. See `{self.prog} --help`.\n")
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="qfleet", description="Distributed deep Q-learning.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(command: Callable[[argparse.Namespace], None], takes_run: bool = True) -> _Parser:
+        name, text = command.__name__.strip("_"), command.__doc__
+        sub: _Parser = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        sub.set_defaults(command=command, parser=sub)
+        if takes_run:
+            sub.add_argument("run", metavar="RUN", help="a run folder")
+        return sub
+
+    train = add(_train, takes_run=False)
+    train.add_argument(
+        "target",
+        metavar="TARGET",
+        help="an Atari game, a Gymnasium id, module:factory, file.py:factory or a YAML config",
+    )
+    train.add_argument("--dry-run", action="store_true", help="Print the plan and start nothing.")
+    resume = add(_resume)
+    if arguments[:1] in (["train"], ["resume"]):
+        _add_settings(train, _BUDGET | _PLACEMENT | _LEARNING)
+        _add_settings(resume, _BUDGET | _PLACEMENT)
+
+    status = add(_status)
+    status.add_argument("--watch", action="store_true", help="keep showing it until the run ends")
+    status.add_argument("--json", action="store_true")
+    add(_scale).add_argument("--actors", metavar="N|auto", required=True)
+    add(_stop)
+
+    evaluate = add(_eval)
+    evaluate.add_argument("--episodes", metavar="N")
+    evaluate.add_argument("--checkpoint", metavar="best|latest|N", help="N is an update count")
+    evaluate.add_argument("--epsilon", metavar="X", help="the share of random actions")
+    evaluate.add_argument("--seed", metavar="N")
+    evaluate.add_argument("--json", action="store_true")
+
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        hint = did_you_mean(unknown[0], options.parser._option_string_actions)
+        raise QfleetError(f"Unknown option {unknown[0]}.{hint}")
+    return options
+
+
+def _add_settings(parser: argparse.ArgumentParser, flags: dict[str, str]) -> None:
+    from qfleet_core.config import Config
+
+    def flag(key: str, **how: Any) -> None:
+        text = " ".join(str(Config.model_fields[key].description).split())
+        name = f"--{key.replace('_', '-')}"
+        parser.add_argument(
+            name, dest=f"setting.{key}", default=argparse.SUPPRESS, help=text, **how
+        )
+
+    for key, metavar in flags.items():
+        flag(key, metavar=metavar)
+    flag("in_process", action="store_true")
+    parser.add_argument(
+        "--set",
+        metavar="KEY=VALUE",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="Any other setting, such as lr=1e-4 or env_args.NAME=VALUE.",
+    )
+
+
+def _settings(options: argparse.Namespace) -> dict[str, Any]:
+    from qfleet.planning import config_file
+    from qfleet_core.config import Config
+
+    flags = {k.removeprefix("setting."): v for k, v in vars(options).items() if "." in k}
+    others = config_file.assignments(options.set)
+    for key in flags.keys() & others.keys():
+        raise QfleetError(f"{key} is set twice.")
+    Config(**{"env": ""} | flags | others)  # a mistake shows before the slow imports
+    return flags | others
+
+
+def _train(options: argparse.Namespace) -> None:
+    """Train an agent."""
+    settings = _settings(options)
+    from qfleet import api
+    from qfleet.planning import summary
+
+    if options.dry_run:
+        print(summary.dry_run(api.plan_only(options.target, **settings)), end="")
+    else:
+        api.train(options.target, **settings)
+
+
+def _resume(options: argparse.Namespace) -> None:
+    """Go on with a run that was stopped, was killed or has a new budget."""
+    settings = _settings(options)
+    from qfleet import api
+
+    api.resume(options.run, **settings)
+
+
+def _status(options: argparse.Namespace) -> None:
+    """Show how a run is doing and what holds it back."""
+    redraw = options.watch and sys.stdout.isatty() and not options.json
+    while True:
+        status = Run(options.run).status()
+        text = json.dumps(status) if options.json else "\n".join(status_view.full(status))
+        print("\x1b[H\x1b[J" * redraw + text, flush=True)
+        if not options.watch or status["state"] not in LIVE:
+            return
+        time.sleep(1)
+
+
+def _scale(options: argparse.Namespace) -> None:
+    """Change the number of actors in a live run."""
+    Run(options.run).scale(options.actors)
+    print(f"Asked for {options.actors} actors.")
+
+
+def _stop(options: argparse.Namespace) -> None:
+    """End a live run, with a checkpoint."""
+    run = Run(options.run)
+    run.stop()
+    status = run.status()
+    print(f"The run has {status['state']}, at {status['steps']:,} steps.")
+
+
+def _eval(options: argparse.Namespace) -> None:
+    """Play a run's policy and print its score."""
+    Run(options.run).about()  # a wrong folder shows before the slow imports
+    import torch
+
+    from qfleet.policy import load_policy
+
+    torch.set_num_threads(1)  # the batches are too small to share out
+    policy = load_policy(options.run, checkpoint=options.checkpoint, warn=_warn)
+    config = policy.evaluation_config(options.episodes, options.epsilon, options.seed)
+    result = policy.evaluate(config.eval_episodes, config.eval_epsilon, config.seed)
+    facts = {
+        "mean": result.mean,
+        "std": statistics.pstdev(result.scores),
+        "scores": result.scores,
+        "capped": result.capped,
+        "updates": policy.updates,
+        "epsilon": config.eval_epsilon,
+        "max_steps": config.eval_max_steps,
+        "protocol": config.protocol if policy.spec.kind == "atari" else None,
+    }
+    print(json.dumps(facts) if options.json else "\n".join(status_view.evaluation(facts)))
+
+
+def _warn(message: str) -> None:
+    print(f"qfleet: {message}", file=sys.stderr)

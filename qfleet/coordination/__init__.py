@@ -1,0 +1,1 @@
+"""Steering a run and keeping its records."""

@@ -1,0 +1,73 @@
+"""What holds a run back, and how many actors it needs, from who waits for whom."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from qfleet.coordination.member import Member
+
+_STAGES = {"actor": "actors", "shard": "replay", "learner": "learner"}
+_SILENT_SECONDS = 5.0
+_NOTABLE = 0.2  # a share of waiting time
+
+
+class Diagnosis(NamedTuple):
+    stage: str | None  # actors, replay or learner
+    advice: str
+
+
+def diagnose(
+    learner: Member, shards: Sequence[Member], actors: Sequence[Member], paced: bool
+) -> Diagnosis:
+    playing = [actor for actor in actors if actor.pid and actor.silent_seconds < _SILENT_SECONDS]
+    for member in (learner, *shards, *(() if playing else actors)):
+        if member.pid is None:
+            return Diagnosis(None, f"{member.name} is starting")
+        if member.silent_seconds > _SILENT_SECONDS:
+            advice = f"{member.name} has not answered for {member.silent_seconds:.0f} s"
+            return Diagnosis(_STAGES[member.kind], advice)
+    if learner.waiting("turn"):
+        return _diagnose_turns([learner, *shards, *actors])
+    if not learner.counters.get("updates"):
+        return Diagnosis("actors", "the replay is filling: learning starts after the warm-up")
+
+    for_actors, for_replay = learner.waiting("actors"), learner.waiting("replay")
+    shard_busy = max(1 - shard.waiting() for shard in shards)
+    if for_replay > max(_NOTABLE, for_actors) or (shard_busy > 0.8 and for_actors > _NOTABLE):
+        waits = f"the learner waits {for_actors + for_replay:.0%} of the time"
+        return Diagnosis("replay", f"{waits}, held up by the replay: add shards")
+    if for_actors > _NOTABLE:
+        more = max(1, math.ceil(_needed(learner, playing)) - len(playing))
+        waits = f"the learner waits {for_actors:.0%} of the time"
+        return Diagnosis("actors", f"{waits}: add about {more} actor{'s' * (more > 1)}")
+    if not paced:
+        return Diagnosis("learner", "no ratio is set and the learner is busy: actors run free")
+    waits = f"the actors wait {_asleep(playing):.0%} of the time"
+    return Diagnosis("learner", f"{waits}: use a faster device, or lower samples_per_insert")
+
+
+def _diagnose_turns(members: Sequence[Member]) -> Diagnosis:
+    shares = dict.fromkeys(_STAGES.values(), 0.0)
+    for member in members:
+        shares[_STAGES[member.kind]] += 1 - member.waiting()
+    stage = max(shares, key=shares.__getitem__)
+    return Diagnosis(stage, f"{shares[stage]:.0%} of the time goes there; on Ray the roles overlap")
+
+
+def right_size(learner: Member, actors: Sequence[Member], limit: int) -> int:
+    """Grow while the learner starves and shrink while actors sleep, with a dead band between."""
+    count = len(actors)
+    if learner.waiting("actors") > 0.1 and _asleep(actors) < 0.3:
+        return max(count, min(limit, 4 * count, math.ceil(1.1 * _needed(learner, actors))))
+    if learner.waiting("actors") < 0.05 and _asleep(actors) > 0.5:
+        return max(1, min(count, math.ceil(1.4 * count * (1 - _asleep(actors)))))
+    return count
+
+
+def _needed(learner: Member, actors: Sequence[Member]) -> float:
+    return len(actors) / max(0.02, 1 - learner.waiting("actors"))
+
+
+def _asleep(actors: Sequence[Member]) -> float:
+    return fmean([actor.waiting("credit") for actor in actors] or [0.0])

@@ -1,0 +1,99 @@
+"""Carries out a plan in a run folder: sets everything up, and takes it down however it ends."""
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from qfleet.coordination.coordinator import Coordinator
+from qfleet.coordination.roster import Roster
+from qfleet.coordination.scribe import Listener, Scribe
+from qfleet.coordination.signals import Interrupts
+from qfleet.coordination.tally import Tally
+from qfleet.fleet import ray_session
+from qfleet.fleet.base import Fleet
+from qfleet.planning.plan import Plan
+from qfleet.progress import Progress
+from qfleet.run import Run
+from qfleet_core.config import MAX_ACTORS
+from qfleet_core.errors import QfleetError
+from qfleet_learner.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Past:
+    """What a resumed run goes on from."""
+
+    status: dict[str, Any] = field(default_factory=dict)
+    checkpoint: Checkpoint | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Driver:
+    plan: Plan
+    run: Run
+    cluster: ray_session.Session | None  # None for a private Ray, or for no Ray at all
+    started: float
+    callback: Listener | None
+    progress: bool
+
+    def drive(self, past: Past) -> None:
+        tally = Tally(self.plan.config, past.status, self.started)
+        tally.facts["actor_limit"] = self._actor_limit()
+        scribe = Scribe(self.run, self.plan.config, tally)
+        scribe.on_record += [self.callback] if self.callback else []
+        with contextlib.ExitStack() as stack:
+            interrupts = stack.enter_context(Interrupts())
+            if self.progress:
+                display = stack.enter_context(Progress(self.plan, self.run))
+                scribe.on_status.append(display.show_status)
+                scribe.on_record.append(display.show_record)
+            try:
+                scribe.status()
+                for warning in past.warnings:
+                    scribe.event(warning)
+                state, reason = self._coordinate(tally, scribe, past, interrupts)
+            except BaseException as error:
+                stopped = isinstance(error, KeyboardInterrupt | SystemExit)
+                reason = "Interrupted." if stopped else str(error) or repr(error)
+                tally.facts |= {"state": "stopped" if stopped else "failed", "reason": reason}
+                with contextlib.suppress(QfleetError):  # a full disk may be the very cause
+                    self.run.write_status(tally.status())
+                raise
+            tally.facts |= {"state": state, "reason": reason}
+            scribe.status()
+
+    def _coordinate(
+        self, tally: Tally, scribe: Scribe, past: Past, interrupts: Interrupts
+    ) -> tuple[str, str]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(scribe.finish_saving)
+            fleet = self._open_fleet(stack, tally)
+            stack.callback(fleet.close)
+            interrupts.listen()
+            replay = self.run.path / "replay"
+            roster = Roster(self.plan.config, fleet, tally, scribe, replay, past.checkpoint)
+            ending = Coordinator(
+                self.plan, self.run, tally, scribe, roster, interrupts, self.started
+            ).run()
+            scribe.progress()
+            scribe.finish_saving()  # checkpoints lie in Ray's memory, which is about to go
+            return ending
+
+    def _open_fleet(self, stack: contextlib.ExitStack, tally: Tally) -> Fleet:
+        if self.plan.config.in_process:
+            from qfleet.fleet.local import LocalFleet
+
+            return LocalFleet(self.plan)
+        session = self.cluster or stack.enter_context(
+            ray_session.private(self.plan.config.dashboard)
+        )
+        tally.facts |= {"dashboard_url": session.dashboard_url, "token_path": session.token_path}
+        from qfleet.fleet.ray_fleet import RayFleet
+
+        return RayFleet(self.plan, session, self.run)
+
+    def _actor_limit(self) -> int:
+        if self.plan.config.replay == "off":
+            return 1
+        return min(MAX_ACTORS, self.plan.hardware.cores if self.cluster else MAX_ACTORS)

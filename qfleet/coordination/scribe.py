@@ -1,0 +1,112 @@
+"""Writes a run's records: its status, metrics, events and checkpoints."""
+
+import json
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from qfleet.checkpoints import Checkpoints
+from qfleet.coordination.tally import CARRIED, Tally
+from qfleet.run import Run
+from qfleet_actors.evaluator import Evaluation
+from qfleet_core.config import Config
+from qfleet_core.files import writing
+from qfleet_learner.checkpoint import Checkpoint
+
+Listener = Callable[[dict[str, Any]], object]
+
+_STATUS_SECONDS = 0.3
+_SCORES_IN_A_RECORD = 1000
+
+
+class Scribe:
+    def __init__(self, run: Run, config: Config, tally: Tally) -> None:
+        self.on_record: list[Listener] = []
+        self.on_status: list[Listener] = []
+        self._run = run
+        self._keep = config.keep_checkpoints
+        self._tally = tally
+        self._checkpoints = Checkpoints(run)
+        self._best = self._checkpoints.best_score()
+        self._scores: deque[float] = deque(maxlen=_SCORES_IN_A_RECORD)
+        self._status_at = self._record_at = 0.0
+        self._saver = ThreadPoolExecutor(1)  # a slow disk must not hold up the roles
+        self._saving: deque[Future[None]] = deque()
+        self._metrics = run.path / "metrics.jsonl"
+        if self._metrics.exists():
+            with writing(self._metrics), self._metrics.open("rb+") as file:
+                file.truncate(file.read().rfind(b"\n") + 1)  # a line that a kill cut short
+
+    def tick(self) -> None:
+        while self._saving and (self._saving[0].done() or len(self._saving) > 4):
+            self._saving.popleft().result()
+        now = time.monotonic()
+        if now - self._status_at >= _STATUS_SECONDS:
+            self._status_at = now
+            self.status()
+        # Every second at first and once a minute after ten hours, so that the file stays small.
+        if now - self._record_at >= min(60, max(1, self._tally.wall_seconds / 600)):
+            self._record_at = now
+            self.progress()
+
+    def status(self) -> None:
+        status = self._tally.status()
+        self._run.write_status(status)
+        for listener in self.on_status:
+            listener(status)
+
+    def progress(self) -> None:
+        if self._tally.totals["steps"]:
+            scores = list(self._scores)
+            self._scores.clear()
+            self._record("train", **self._tally.figures(), scores=scores)
+
+    def episode(self, score: float) -> None:
+        self._tally.scores.append(score)
+        self._scores.append(score)
+
+    def event(self, message: str) -> None:
+        self._tally.events.append({"wall_seconds": self._tally.wall_seconds, "message": message})
+        self._record("event", message=message)
+
+    def evaluation(self, evaluation: Evaluation) -> None:
+        result, weights = evaluation.result, evaluation.weights
+        self._tally.facts["eval_score"] = result.mean
+        checkpoint = Checkpoint.of(weights).noting(score=result.mean, steps=evaluation.fleet_steps)
+        if self._best is None or result.mean >= self._best:
+            self._best = result.mean
+            self._save(self._checkpoints.save, "best", checkpoint)
+        if evaluation.solved:
+            self._checkpoints.save("solved", checkpoint)  # before the status can point to it
+            self._tally.facts["solved"] = True
+        self._record(
+            "eval",
+            steps=evaluation.fleet_steps,
+            updates=weights.version,
+            eval_score=result.mean,
+            scores=result.scores,
+            capped=result.capped,
+        )
+
+    def checkpoint(self, checkpoint: Checkpoint) -> None:
+        totals = {key: self._tally.totals[key] for key in CARRIED}
+        checkpoint = checkpoint.noting(wall_seconds=self._tally.wall_seconds, **totals)
+        self._save(self._checkpoints.save_periodic, checkpoint, self._keep)
+
+    def finish_saving(self) -> None:
+        self._saver.shutdown()
+        while self._saving:
+            self._saving.popleft().result()
+
+    def _save(self, save: Callable[..., None], *arguments: Any) -> None:
+        self._saving.append(self._saver.submit(save, *arguments))
+
+    def _record(self, kind: str, **values: Any) -> None:
+        when = {"wall_seconds": self._tally.wall_seconds, "steps": self._tally.totals["steps"]}
+        record = {"kind": kind} | when | values
+        with writing(self._metrics), self._metrics.open("a") as file:
+            file.write(json.dumps(record) + "\n")
+        for listener in self.on_record:
+            listener(record)

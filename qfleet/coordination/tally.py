@@ -1,0 +1,93 @@
+"""A run's totals, and its status as users see it."""
+
+import time
+from collections import Counter, deque
+from statistics import fmean
+from typing import Any
+
+from qfleet.coordination import bottleneck
+from qfleet.coordination.bottleneck import Diagnosis
+from qfleet.coordination.member import Member
+from qfleet.fleet.base import Kind
+from qfleet_core.config import Config
+
+CARRIED = ("steps", "episodes", "inserts", "late_priorities", "bad_messages")  # over a resume
+_RECENT_EPISODES = 20
+_RECENT_EVENTS = 10
+
+
+class Tally:
+    def __init__(self, config: Config, before: dict[str, Any], started: float) -> None:
+        """`before` is the status that a resumed run goes on from."""
+        self._config = config
+        self._started = started - before.get("wall_seconds", 0.0)
+        self.members: dict[str, Member] = {}
+        self.totals = Counter({key: before.get(key, 0) for key in (*CARRIED, "updates")})
+        self.scores: deque[float] = deque(maxlen=_RECENT_EPISODES)
+        self.events: deque[dict[str, Any]] = deque(before.get("events", ()), _RECENT_EVENTS)
+        self.facts: dict[str, Any] = {
+            "state": "starting",
+            "reason": None,
+            "solved": False,
+            "train_score": before.get("train_score"),
+            "eval_score": before.get("eval_score"),
+            "dashboard_url": None,
+            "actor_limit": 1,
+        }
+        self._diagnosis = Diagnosis(None, "starting")
+
+    @property
+    def wall_seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def of_kind(self, kind: Kind) -> list[Member]:
+        return [member for member in self.members.values() if member.kind == kind]
+
+    def diagnose(self) -> None:
+        self._diagnosis = bottleneck.diagnose(
+            *(self.members["learner"], self.of_kind("shard"), self.of_kind("actor")),
+            paced=self._config.samples_per_insert != "off",
+        )
+
+    def figures(self) -> dict[str, Any]:
+        """The numbers that are logged over time. One that is not known yet is None."""
+        actors, shards, learners = map(self.of_kind, ("actor", "shard", "learner"))
+        samples = self.totals["updates"] * self._config.batch_size
+        learned_from = self.totals["inserts"] - self._config.warmup
+        return {
+            "wall_seconds": self.wall_seconds,
+            **{key: self.totals[key] for key in (*CARRIED, "updates")},
+            "samples": samples,
+            "train_score": fmean(self.scores) if self.scores else self.facts["train_score"],
+            "steps_per_second": sum(actor.rate for actor in actors),
+            "updates_per_second": sum(learner.rate for learner in learners),
+            "samples_per_insert": samples / learned_from if learned_from > 0 else None,
+            "loss": _mean(learners, "loss"),
+            "mean_max_q": _mean(learners, "mean_max_q"),
+            "epsilon": _mean(actors, "epsilon"),
+            "weight_lag": _mean(actors, "weight_lag"),
+            "unsent_steps": _sum(actors, "unsent"),
+            "replay_size": _sum(shards, "replay_size"),
+            "replay_bytes": _sum(shards, "replay_bytes"),
+            "actors": len(actors),
+            "restarts": sum(member.restarts for member in self.members.values()),
+        }
+
+    def status(self) -> dict[str, Any]:
+        return {
+            **self.facts,
+            **self.figures(),
+            "bottleneck": self._diagnosis.stage,
+            "advice": self._diagnosis.advice,
+            "roles": [member.describe() for member in self.members.values()],
+            "events": list(self.events),
+        }
+
+
+def _sum(members: list[Member], gauge: str) -> int:
+    return int(sum(member.gauges.get(gauge, 0) for member in members))
+
+
+def _mean(members: list[Member], gauge: str) -> float | None:
+    values = [member.gauges[gauge] for member in members if gauge in member.gauges]
+    return fmean(values) if values else None

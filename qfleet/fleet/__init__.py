@@ -1,0 +1,1 @@
+"""Where roles run: as Ray actors, or taking turns in one process."""

@@ -1,0 +1,60 @@
+"""Building a role from its launch. Each role imports only what it needs: torch takes seconds."""
+
+from collections.abc import Callable
+from typing import get_args
+
+import numpy as np
+
+from qfleet.fleet.base import Kind, Launch
+from qfleet.planning import footprint, hardware
+from qfleet_core.config import Config
+from qfleet_core.roles import Role, Weights, seeds
+from qfleet_core.spec import Spec
+from qfleet_replay.transport import Links, Port
+
+
+def cast_shard(config: Config, spec: Spec, launch: Launch, port: Port) -> Role:
+    from qfleet_replay.shard import Shard
+
+    return Shard(
+        *(config, spec, port, _rng(config, launch)),
+        folder=launch.folder,
+        inserts=launch.inserts,
+        max_bytes=footprint.REPLAY_SHARE * hardware.memory() / config.shards,
+    )
+
+
+def cast_with_network(
+    config: Config,
+    spec: Spec,
+    launch: Launch,
+    links: Callable[[], Links],
+    publish: Callable[[Weights], None],
+) -> Role:
+    import torch
+
+    rng = _rng(config, launch)
+    torch.manual_seed(int(rng.integers(2**63)))
+    if launch.kind == "learner":
+        from qfleet_learner.learner import Learner
+        from qfleet_replay.reader import Reader
+
+        return Learner(
+            config, spec, Reader(links(), config.shards, rng), publish, launch.checkpoint
+        )
+    if launch.kind == "actor":
+        from qfleet_actors.actor import Actor
+        from qfleet_replay.writer import Writer
+
+        return Actor(config, launch.index, Writer(links(), launch.index), rng)
+    from qfleet_actors.evaluator import Evaluator
+
+    return Evaluator(config, rng)
+
+
+def torch_threads(config: Config, kind: Kind) -> int:
+    return (config.learner_threads or 1) if (kind, config.device) == ("learner", "cpu") else 1
+
+
+def _rng(config: Config, launch: Launch) -> np.random.Generator:
+    return seeds(config.seed, get_args(Kind).index(launch.kind), launch.index, *launch.life)

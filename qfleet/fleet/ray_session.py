@@ -1,0 +1,149 @@
+"""Starting a private Ray, or joining a cluster."""
+
+import contextlib
+import logging
+import os
+import secrets
+import site
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+from qfleet.planning import hardware
+from qfleet.planning.hardware import Hardware
+from qfleet_core.errors import QfleetError
+
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
+)
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+_JOIN_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Session:
+    dashboard_url: str | None
+    private: bool = False  # then all of it is on this machine, and ours alone
+    token_path: str | None = None  # what the dashboard will ask for
+
+
+def has_cluster(address: str | None) -> bool:
+    """Whether there is a Ray to use: the one named, the user's own, or that of a Ray job."""
+    running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return bool(address or running or os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR"))
+
+
+@contextlib.contextmanager
+def joined(address: str | None) -> Iterator[Session]:
+    import ray
+
+    if ray.is_initialized():  # the user's: it stays up
+        yield Session(_dashboard_url())
+        return
+    _check_reachable(address or "auto")
+    try:
+        ray.init(address or "auto", **_QUIET)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise QfleetError(f"Cannot join the Ray cluster at {address}: {error}") from error
+    try:
+        yield Session(_dashboard_url())
+    finally:
+        ray.shutdown()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would retry for minutes."""
+    if "://" in address or address == "local":
+        raise QfleetError(
+            f"address is `auto` or the head's HOST:PORT, not {address}. "
+            "From outside the cluster, use `ray job submit`."
+        )
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), _JOIN_SECONDS).close()
+        except (OSError, ValueError, OverflowError) as error:
+            raise QfleetError(f"No Ray cluster answers at {address}: {error}.") from error
+
+
+@contextlib.contextmanager
+def private(dashboard: bool = True) -> Iterator[Session]:
+    """A Ray that listens on loopback only and contacts no other host."""
+    with tempfile.TemporaryDirectory(prefix="qfleet-ray-") as folder:
+        home = Path(folder)
+        token = _token_settings(home)
+        settings = token | {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: stay on loopback
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        }
+        with mock.patch.dict(os.environ, settings):
+            import ray
+            from ray._private import ray_constants
+            from ray._raylet import AuthenticationTokenLoader
+
+            tokens = AuthenticationTokenLoader.instance()
+            tokens.reset_cache()
+            # Ray reads the two switches on import, which the user may have done already.
+            switches = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+            try:
+                with mock.patch.multiple(ray_constants, **switches):
+                    with mock.patch.dict(os.environ, _head_settings(home)):
+                        ray.init(
+                            "local",
+                            include_dashboard=dashboard,
+                            num_cpus=hardware.cores(),
+                            object_store_memory=min(2**31, hardware.memory() // 8),
+                            **_QUIET,
+                        )
+                    yield Session(_dashboard_url(), True, token.get("RAY_AUTH_TOKEN_PATH"))
+            finally:
+                ray.shutdown()
+                tokens.reset_cache()
+
+
+def _token_settings(home: Path) -> dict[str, str]:
+    """The user's own token if there is one, or else one that ends with this Ray."""
+    if "RAY_AUTH_TOKEN" in os.environ:
+        return {}
+    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
+    if not path.exists():
+        path = home / "auth_token"
+        path.write_text(secrets.token_hex(32))
+    return {"RAY_AUTH_TOKEN_PATH": str(path)}
+
+
+def _head_settings(home: Path) -> dict[str, str]:
+    # Without this file in its HOME, Ray asks the clouds' metadata services where it is running.
+    # Each role gets the real HOME back before any of the user's code runs.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return ONE_THREAD | {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "file:///dev/null",  # opting out is itself reported
+        "RAY_worker_niceness": "0",
+    }
+
+
+def _dashboard_url() -> str | None:
+    from ray._private.worker import get_dashboard_url
+
+    url = get_dashboard_url()
+    return f"http://{url}" if url else None
+
+
+def cluster_hardware() -> Hardware:
+    """What the cluster has, or can have if it autoscales."""
+    import ray
+    from ray._private.state import state
+
+    now, most = ray.cluster_resources(), state.get_max_resources_from_cluster_config() or {}
+    cores, gpus = (int(max(now.get(key, 0), most.get(key, 0))) for key in ("CPU", "GPU"))
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    hosts = [node for node in nodes if node.get("GPU")] or nodes
+    memory = max(node.get("memory", 0) + node.get("object_store_memory", 0) for node in hosts)
+    return Hardware(cores, gpus, int(memory), cluster=True)

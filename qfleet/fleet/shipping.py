@@ -1,0 +1,72 @@
+"""The user's code travels with the run, to nodes that share no disk with the driver."""
+
+import importlib.abc
+import importlib.util
+import os
+import sys
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+from ray import cloudpickle
+
+from qfleet_core import imports
+from qfleet_core.config import Config
+from qfleet_core.errors import QfleetError
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A config, with the source of each module of the user's that the driver has imported.
+
+    It stays pickled until a role has prepared its process for the user's code.
+    """
+
+    settings: bytes
+    sources: dict[str, tuple[str, bytes]]  # module -> its file and text
+    search_path: list[str]
+    home: str | None
+
+    @staticmethod
+    def pack(config: Config) -> "Parcel":
+        try:
+            settings = cloudpickle.dumps(config.given())
+        except Exception as error:
+            raise QfleetError(
+                f"The environment, network or loss cannot be sent to other processes: {error}. "
+                "Define it in a file, or use in_process."
+            ) from error
+        sources = {}
+        for name, module in list(sys.modules.items()):
+            if name != "__main__" and imports.is_users_own(module):
+                if (file := Path(str(module.__file__))).is_file():
+                    sources[name] = (str(file), file.read_bytes())
+        search_path = [str(Path(folder).absolute()) for folder in sys.path]
+        return Parcel(settings, sources, search_path, os.environ.get("HOME"))
+
+    def unpack(self, on_drivers_node: bool) -> Config:
+        if on_drivers_node:
+            sys.path += [folder for folder in self.search_path if folder not in sys.path]
+            if self.home:
+                os.environ["HOME"] = self.home
+        sys.meta_path.append(_Shipped(self.sources))  # last, so installed code comes first
+        return Config(**cloudpickle.loads(self.settings))
+
+
+class _Shipped(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+    def __init__(self, sources: dict[str, tuple[str, bytes]]) -> None:
+        self._sources = sources
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name in self._sources:
+            return importlib.util.spec_from_loader(name, self)
+        if any(other.startswith(f"{name}.") for other in self._sources):
+            return ModuleSpec(name, None, is_package=True)  # a folder with no __init__.py
+        return None
+
+    def get_filename(self, name: str) -> str:
+        return self._sources[name][0]
+
+    def get_data(self, path: str) -> bytes:
+        return dict(self._sources.values())[path]

@@ -1,0 +1,153 @@
+"""Resolving settings into a plan. Nothing is started or written here."""
+
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from qfleet.planning import footprint, presets, record, rules
+from qfleet.planning.hardware import Hardware
+from qfleet_actors.envs import catalog
+from qfleet_core import imports
+from qfleet_core.config import MAX_ACTORS, Config
+from qfleet_core.errors import QfleetError, did_you_mean
+from qfleet_core.spec import Spec
+
+_BUILT_IN = {"network": ("mlp", "small", "dqn2013", "nature"), "loss": ("huber", "mse")}
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # complete, with the user's code loaded and the device chosen
+    spec: Spec
+    recorded: dict[str, Any]  # for config.yaml: it repeats the run on any hardware
+    actors: int  # to start with
+    max_actors: int  # that `auto` may grow to, or a cluster can hold
+    hardware: Hardware
+
+
+def make_plan(asked: Config, hardware: Hardware, inherited: Collection[str] = ()) -> Plan:
+    """`inherited` settings came from a file: it is no error if a later option makes them void."""
+    game = catalog.find_game(asked.env)
+    given = asked.given() | _protocol_of(game, asked)
+    code = load_code(asked)
+    env = catalog.make_env(Config(**given | code), seed=0)
+    env.close()
+    spec = env.spec
+
+    values = {"eval_max_steps": env.time_limit} if env.time_limit else {}
+    values |= _beneath(asked, spec, game.rom if game else None, env.reward_threshold)
+    config = Config(**values | given)
+    if config.seed is None:
+        config = config.replace(seed=secrets.randbelow(2**31))
+    rules.check(config, [key for key in asked.given() if key not in inherited], bool(game))
+    recorded = record.describe(config, bool(game))
+
+    config = config.replace(**code, **(rules.NO_REPLAY if config.replay == "off" else {}))
+    _check_network(config, spec)
+    config, actors, max_actors = _place(config, spec, hardware)
+    footprint.check_memory(config, spec, hardware.memory)
+    return Plan(config, spec, recorded, actors, max_actors, hardware)
+
+
+def load_code(config: Config, keys: Collection[str] = record.CODE) -> dict[str, Any]:
+    """The settings that name code, as callables."""
+    code = {}
+    if "env" in keys and isinstance(config.env, str) and not catalog.find_game(config.env):
+        code["env"] = catalog.find_factory(config.env)
+    for key in _BUILT_IN.keys() & keys:
+        name, names = getattr(config, key), _BUILT_IN[key]
+        if isinstance(name, str) and ":" in name:
+            code[key] = imports.load(name)
+        elif isinstance(name, str) and name not in names:
+            choices = f"{', '.join(names)}, module:name or file.py:name"
+            raise QfleetError(
+                f"{key} is one of {choices}, not {name!r}.{did_you_mean(name, names)}"
+            )
+    return code
+
+
+def _protocol_of(game: catalog.Game | None, asked: Config) -> dict[str, str]:
+    if not game or not game.protocol:
+        return {}
+    if asked.given().get("protocol", game.protocol) != game.protocol:
+        raise QfleetError(
+            f"{asked.env} has the {game.protocol} protocol. For another, name it {game.rom}."
+        )
+    return {"protocol": game.protocol}
+
+
+def _beneath(
+    asked: Config, spec: Spec, game: str | None, threshold: float | None
+) -> dict[str, Any]:
+    """The values for everything that the user left open."""
+    name = asked.preset or presets.RECIPES[spec.kind]
+    if name not in presets.PRESETS:
+        known = ", ".join(presets.PRESETS)
+        raise QfleetError(f"preset is one of {known}, not {name!r}.")
+    values = presets.preset_for(name, spec, game) | {"preset": name}
+    if not asked.preset:
+        values = presets.fit_to_budget(values, asked.steps)
+        if threshold is not None and asked.eval_share and asked.eval_episodes >= 10:
+            values["until_score"] = threshold
+    given = asked.given()
+    if given.keys() & set(rules.BUDGET):
+        values = {key: value for key, value in values.items() if key not in rules.BUDGET}
+    if given.get("until_score", values.get("until_score")) is not None:
+        values["eval_share"] = 1.0  # the run lasts until an evaluation sees the score
+    if "capacity" in given:
+        values["warmup"] = min(values["warmup"], asked.capacity)
+    elif "warmup" in given:
+        values["capacity"] = max(values["capacity"], asked.warmup)
+    if rules.is_own(asked.network):
+        values["hidden"] = ()
+    return values
+
+
+def _check_network(config: Config, spec: Spec) -> None:
+    if isinstance(config.network, str):
+        if config.network != "mlp" and spec.kind == "vector":
+            raise QfleetError(f"The {config.network} network needs images, not {spec.shape}.")
+        return
+    import torch
+
+    from qfleet_core.network import QNetwork
+
+    try:
+        with torch.random.fork_rng(devices=[]):
+            QNetwork(config, spec)
+    except (RuntimeError, TypeError) as error:
+        shape = ", ".join(map(str, ("batch", *spec.input_shape)))
+        raise QfleetError(f"The network fails on floats of shape [{shape}]: {error}") from error
+
+
+def _place(config: Config, spec: Spec, hardware: Hardware) -> tuple[Config, int, int]:
+    """Choose the device and share out the cores."""
+    if config.device == "cuda" and not hardware.gpus:
+        where = "the cluster has 0 GPUs" if hardware.cluster else "torch finds no GPU here"
+        raise QfleetError(f"device is cuda, but {where}.")
+    device = config.device
+    if device == "auto":
+        device = "cuda" if hardware.gpus else "cpu"
+    small = spec.kind == "vector"
+    threads = config.learner_threads or (1 if small else min(8, max(1, hardware.cores // 2)))
+    if device == "cuda":
+        threads = config.learner_threads or min(4, max(1, hardware.cores // 4))
+    config = config.replace(device=device, learner_threads=threads)
+
+    if config.actors != "auto":
+        check_fleet_size(config.actors, hardware)
+        return config, config.actors, config.actors
+    if config.in_process:
+        return config, 1, 1
+    spare = min(MAX_ACTORS, max(1, hardware.cores - threads - (device == "cuda") * 2))
+    if config.samples_per_insert == "off":  # no one ever waits, so there is nothing to steer by
+        return config, spare, spare
+    return config, 1 if small or device == "cpu" else min(spare, 8), spare
+
+
+def check_fleet_size(actors: int, hardware: Hardware) -> None:
+    if hardware.cluster and actors > hardware.cores:
+        raise QfleetError(
+            f"{actors} actors need {actors} CPUs, and the cluster can have at most {hardware.cores}."
+        )

@@ -1,0 +1,197 @@
+"""Named sets of values. What a preset leaves out has the default of `Config`."""
+
+from typing import Any
+
+from qfleet_core.spec import Spec
+
+Settings = dict[str, Any]
+
+_DEEPMIND: Settings = {
+    "batch_size": 32,
+    "samples_per_insert": 8,
+    "capacity": 1_000_000,
+    "warmup": 50_000,
+    "epsilon_final": 0.1,
+    "epsilon_steps": 1_000_000,
+    "lr": 2.5e-4,
+    "optimizer_eps": 0.01 / 32**2,  # 0.01 on a loss summed over the batch
+    "eval_epsilon": 0.05,
+    "eval_episodes": 30,
+    "eval_max_steps": 18_000 // 4,
+}
+
+_FAST: Settings = {
+    "network": "small",
+    "hidden": (256,),
+    "layer_norm": True,
+    "normalize": True,
+    "dueling": True,
+    "double": True,
+    "n_step": 5,
+    "replay": "prioritized",
+    "alpha": 0.5,
+    "first_priority": "max",
+    "lr": 1e-3,
+    "optimizer_eps": 7.5e-5,
+    "batch_size": 64,
+    "samples_per_insert": 4,
+    "target_every": 125,
+    "capacity": 100_000,
+    "warmup": 5_000,
+    "epsilon_final": 0.005,
+    "epsilon_steps": 30_000,
+    "steps": 10_000_000,
+}
+
+PRESETS: dict[str, Settings] = {
+    "fast": _FAST,
+    "image": _FAST
+    | {
+        "n_step": 3,
+        "samples_per_insert": 8,
+        "warmup": 1_000,
+        "epsilon_final": 0.02,
+        "epsilon_steps": 20_000,
+        "steps": 1_000_000,
+    },
+    "vector": {
+        "hidden": (128, 128),
+        "layer_norm": True,
+        "normalize": True,
+        "dueling": True,
+        "double": True,
+        "n_step": 3,
+        "replay": "prioritized",
+        "alpha": 0.5,
+        "first_priority": "max",
+        "lr": 1e-3,
+        "max_grad_norm": 10,
+        "batch_size": 128,
+        "samples_per_insert": 16,
+        "target_every": 50,
+        "capacity": 200_000,
+        "warmup": 1_000,
+        "epsilon_final": 0.05,
+        "epsilon_steps": 20_000,
+        "steps": 500_000,
+    },
+    "dqn2013": _DEEPMIND
+    | {
+        "network": "dqn2013",
+        "hidden": (256,),
+        "loss": "mse",
+        "optimizer": "rmsprop",
+        "target": "off",
+        "steps": 10_000_000,
+    },
+    "nature": _DEEPMIND
+    | {
+        "network": "nature",
+        "hidden": (512,),
+        "optimizer": "centered_rmsprop",
+        "target_every": 10_000,
+        "life_loss_terminal": True,
+        "steps": 50_000_000,
+    },
+    "apex": {
+        "network": "nature",
+        "hidden": (512,),
+        "dueling": True,
+        "double": True,
+        "n_step": 3,
+        "replay": "prioritized",
+        "alpha": 0.6,
+        "beta": 0.4,
+        "batch_size": 512,
+        "capacity": 2_000_000,
+        "warmup": 50_000,
+        "target_every": 2_500,
+        "optimizer": "centered_rmsprop",
+        "lr": 6.25e-5,
+        "optimizer_eps": 1.5e-7,
+        "max_grad_norm": 40,
+        "exploration": "ladder",
+        "samples_per_insert": "off",
+        "steps": 1_000_000_000,
+    },
+    "rainbow": {
+        "network": "nature",
+        "hidden": (512,),
+        "dueling": True,
+        "double": True,
+        "distribution": "c51",
+        "noise": 0.5,
+        "exploration": "off",
+        "n_step": 3,
+        "replay": "prioritized",
+        "alpha": 0.5,
+        "beta": 0.4,
+        "beta_steps": 50_000_000,
+        "first_priority": "max",
+        "lr": 6.25e-5,
+        "optimizer_eps": 1.5e-4,
+        "batch_size": 32,
+        "samples_per_insert": 8,
+        "capacity": 1_000_000,
+        "warmup": 20_000,
+        "target_every": 2_000,
+        "life_loss_terminal": True,
+        "steps": 50_000_000,
+    },
+    "cartpole": {
+        "hidden": (128, 128),
+        "loss": "mse",
+        "lr": 2e-3,
+        "batch_size": 64,
+        "samples_per_insert": 64,
+        "capacity": 10_000,
+        "warmup": 500,
+        "target_every": 50,
+        "epsilon_final": 0.05,
+        "epsilon_steps": 5_000,
+        "envs_per_actor": 1,
+        "broadcast_every": 1,
+        "episodes": 600,
+    },
+    "gridworld": {
+        "hidden": (64,),
+        "activation": "tanh",
+        "init_std": (0.5, 0.1),
+        "gamma": 0.9,
+        "optimizer": "sgd",
+        "lr": 0.05,
+        "batch_size": 32,
+        "samples_per_insert": 32,
+        "capacity": 10_000,
+        "warmup": 32,
+        "target_every": 500,
+        "epsilon_final": 0.1,
+        "epsilon_steps": 9_000,  # max(0.1, 1 - t / 10,000)
+        "envs_per_actor": 1,
+        "broadcast_every": 1,
+        "steps": 20_000,
+    },
+}
+
+RECIPES = {"atari": "fast", "image": "image", "vector": "vector"}
+
+
+def preset_for(name: str, spec: Spec, game: str | None) -> Settings:
+    """A preset's values, with the habits of this kind of environment beneath them."""
+    habits: Settings = {"eval_epsilon": 0.001} if game else {}
+    values = habits | PRESETS[name]
+    if name == "dqn2013" and game == "space_invaders":
+        values["frame_skip"] = 3  # the lasers blink with a period of 4
+    if spec.kind == "vector":
+        values["network"] = "mlp"
+    return values
+
+
+def fit_to_budget(values: Settings, steps: int | None) -> Settings:
+    """With no preset named, a short run gets schedules that it can finish."""
+    if not steps:
+        return values
+    return values | {
+        "warmup": min(values["warmup"], steps // 5),
+        "epsilon_steps": min(values["epsilon_steps"], max(1, steps // 2)),
+    }

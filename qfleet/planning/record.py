@@ -1,0 +1,39 @@
+"""The settings as a run folder keeps them, and the way back to a Config."""
+
+from typing import Any
+
+from qfleet.planning import config_file, rules
+from qfleet_core import imports
+from qfleet_core.config import Config
+from qfleet_core.errors import QfleetError
+
+_LOST = "<not importable>"
+CODE = ("env", "network", "loss")
+
+
+def describe(config: Config, atari: bool) -> dict[str, Any]:
+    """Every setting that has an effect, with code by its import path."""
+    left_out = {"out", *rules.void_settings(config, atari)}
+    settings = {key: value for key, value in config if key not in left_out}
+    for key in CODE:
+        if rules.is_own(settings.get(key)):
+            settings[key] = imports.path_of(settings[key]) or _LOST
+    if not config_file.can_dump(config.env_args):
+        settings["env_args"] = _LOST
+    return settings
+
+
+def restore(recorded: dict[str, Any], needed: tuple[str, ...], **again: Any) -> Config:
+    """`needed` names the code that the caller will run; what was lost of it must come `again`."""
+    settings = recorded | {key: value for key, value in again.items() if value is not None}
+    for key in [
+        key for key, value in settings.items() if isinstance(value, str) and value == _LOST
+    ]:
+        if key in needed:
+            raise QfleetError(
+                f"This run's {key} has no import path, as happens in a notebook or a script. "
+                f"From Python, pass it again as {key}=..."
+            )
+        if key != "env":
+            del settings[key]
+    return Config(**settings)

@@ -1,0 +1,73 @@
+"""A plan in words."""
+
+import math
+
+from qfleet.planning import config_file, footprint, rules
+from qfleet.planning.plan import Plan
+
+# Resident memory before any replay, measured with the Nature network and the CPU build of torch.
+_PROCESS_BYTES = {"with torch": 0.45e9, "shard": 0.2e9, "ray": 0.75e9}
+
+
+def headline(plan: Plan) -> str:
+    config, recorded = plan.config, plan.recorded
+    budget = {
+        "steps": f"{config.steps or 0:,} steps",
+        "episodes": f"{config.episodes or 0:,} episodes",
+        "time": f"{config.time or 0:g} seconds",
+        "until_score": f"a score of {config.until_score or 0:g}",
+    }
+    until = " or ".join(budget[key] for key in rules.BUDGET if getattr(config, key) is not None)
+    growing = f" (up to {plan.max_actors})" if plan.max_actors > plan.actors else ""
+    return (
+        f"Training {recorded['env']} with the {config.preset} preset and seed {config.seed}, "
+        f"until {until or 'it is stopped'}.\n"
+        f"{_count(plan.actors, 'actor')}{growing} with {_count(config.envs_per_actor, 'environment')}"
+        f" each, {_count(config.shards, 'shard')} and a learner on {config.device}, "
+        f"{'in this process' if config.in_process else 'on Ray'}."
+    )
+
+
+def dry_run(plan: Plan) -> str:
+    config, spec = plan.config, plan.spec
+    each = footprint.bytes_per_transition(config, spec)
+    replay = each * config.capacity
+    evaluators = int(config.eval_share > 0)
+    processes = _PROCESS_BYTES["with torch"]
+    if not config.in_process:
+        processes *= plan.actors + 1 + evaluators
+        processes += config.shards * _PROCESS_BYTES["shard"] + _PROCESS_BYTES["ray"]
+    weights = _weight_bytes(plan)
+    checkpoints = weights * (4 * config.keep_checkpoints + 2)  # online, target and two moments
+    # A sample carries its frames from their key frame on: on average half a key interval more.
+    frames = spec.stack + config.n_step + (8 if spec.frame_bytes > 64 else 0)
+    rows = {
+        "roles": f"1 learner, {_count(config.shards, 'shard')}, {_count(plan.actors, 'actor')}, "
+        f"{_count(evaluators, 'evaluator')}",
+        "cores": f"{plan.actors} for actors and {config.learner_threads} for the learner, of "
+        f"{plan.hardware.cores}; shards and evaluation take what is left",
+        "memory": f"{_size(replay)} of replay ({each:,.0f} bytes a transition in random play) and "
+        f"about {_size(processes)} for processes, of {_size(plan.hardware.memory)}",
+        "disk": f"{_size(replay * config.save_replay * 17 / 16)} of replay and about "
+        f"{_size(checkpoints)} of checkpoints",
+        "bandwidth": f"{_size(1000 * each)} into the replay for 1,000 steps, about "
+        f"{_size(1000 * each * frames)} out for 1,000 samples, {_size(weights)} to each node for "
+        "a broadcast",
+    }
+    table = "\n".join(f"{name:<11}{text}" for name, text in rows.items())
+    return f"{headline(plan)}\n\n{table}\n\n{config_file.dump(plan.recorded)}"
+
+
+def _weight_bytes(plan: Plan) -> int:
+    from qfleet_core.network import QNetwork
+
+    return sum(t.nbytes for t in QNetwork(plan.config, plan.spec).state_dict().values())
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _size(size: float) -> str:
+    power = min(4, int(math.log10(max(1, size)) // 3))
+    return f"{size / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

@@ -1,0 +1,60 @@
+"""What a user sees during a run: a live panel on a terminal, and plain lines elsewhere."""
+
+import sys
+import time
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from qfleet import status_view
+from qfleet.planning.plan import Plan
+from qfleet.planning.summary import headline
+from qfleet.run import LIVE, Run
+
+_LINE_SECONDS = 5.0
+
+
+class Progress:
+    def __init__(self, plan: Plan, run: Run) -> None:
+        self._live = Live(console=Console(), auto_refresh=False) if sys.stdout.isatty() else None
+        self._line_at = time.monotonic()
+        self._told_dashboard = False
+        self._say(headline(plan))
+        self._say(f"Run folder: {run.path}")
+
+    def __enter__(self) -> "Progress":
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def show_status(self, status: dict[str, Any]) -> None:
+        if self._live:
+            self._live.update(Text("\n".join(status_view.summary(status))), refresh=True)
+            return
+        if status["dashboard_url"] and not self._told_dashboard:
+            self._told_dashboard = True
+            self._say(f"Ray dashboard: {status_view.dashboard(status)}")
+        ended = status["state"] not in LIVE
+        if ended or (status["steps"] and time.monotonic() - self._line_at > _LINE_SECONDS):
+            self._line_at = time.monotonic()
+            self._say(status_view.one_line(status))
+        if ended:
+            self._say(status["reason"])
+
+    def show_record(self, record: dict[str, Any]) -> None:
+        if record["kind"] == "event":
+            self._say(record["message"])
+        elif record["kind"] == "eval" and record["capped"]:
+            self._say(f"{record['capped']} evaluation episodes were cut off at eval_max_steps.")
+
+    def _say(self, line: str) -> None:
+        if self._live:
+            self._live.console.print(Text(line), soft_wrap=True)
+        else:
+            print(line, flush=True)

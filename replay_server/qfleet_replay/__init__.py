@@ -1,0 +1,1 @@
+"""The sharded replay: a shard, its ZeroMQ server, and the clients that span shards."""

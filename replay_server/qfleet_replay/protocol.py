@@ -1,0 +1,129 @@
+"""The messages between a shard and its clients.
+
+On the wire each is two parts: a msgpack list of its name and fields, then its segment's frames,
+which travel apart so that they need no copying. Nothing is pickled.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+
+from qfleet_core.segment import ROW, Segment
+from qfleet_core.spec import Spec
+
+MAX_MESSAGE_BYTES = 2**28
+MAX_SAMPLE = 2**16
+
+
+class Insert(NamedTuple):
+    """Actor to shard. The answer is an Ack, once the learner has released the segment."""
+
+    ticket: int
+    segment: Segment
+    priorities: np.ndarray | None
+    last: bool  # answer at once: no more will follow
+
+
+class Remind(NamedTuple):
+    """Actor to shard: send the Ack for this ticket again, unless you are still holding it."""
+
+    ticket: int
+
+
+class Ack(NamedTuple):
+    ticket: int
+
+
+class Release(NamedTuple):
+    """Learner to shard: acknowledge inserts up to this count; send a Level when there are more."""
+
+    inserts: int
+
+
+class Level(NamedTuple):
+    inserts: int  # ever
+    size: int
+    mass: float
+
+
+class Sample(NamedTuple):
+    """Learner to shard. The answer is a Level, then a Drawn."""
+
+    ticket: int
+    size: int
+
+
+class Drawn(NamedTuple):
+    ticket: int
+    epoch: int  # changes when the shard restarts, and with it what the keys mean
+    segment: Segment
+    keys: np.ndarray
+    probabilities: np.ndarray  # within this shard
+
+
+class Reprioritize(NamedTuple):
+    epoch: int
+    keys: np.ndarray
+    priorities: np.ndarray
+
+
+Message = Insert | Remind | Ack | Release | Level | Sample | Drawn | Reprioritize
+Parts = Sequence[bytes | memoryview]
+
+_KINDS = {kind.__name__: kind for kind in Message.__args__}
+_DTYPES = {"keys": "<i8", "priorities": "<f4", "probabilities": "<f8"}
+
+
+class Malformed(ValueError):
+    """Bytes that are no valid message."""
+
+
+def pack(message: Message) -> Parts:
+    fields: list[Any] = [type(message).__name__]
+    frames: bytes | memoryview = b""
+    for name, value in zip(message._fields, message, strict=True):
+        if isinstance(value, Segment):
+            value, frames = value.rows.tobytes(), value.frames
+        elif isinstance(value, np.ndarray):
+            value = value.astype(_DTYPES[name], copy=False).tobytes()
+        fields.append(value)
+    return [msgpack.packb(fields), frames]
+
+
+def unpack(parts: Parts) -> Message:
+    try:
+        header, frames = parts
+        if len(header) + len(frames) > MAX_MESSAGE_BYTES:
+            raise ValueError("too large")
+        name, *values = msgpack.unpackb(header, max_array_len=16, max_map_len=0)
+        kind = _KINDS[name]
+        fields = zip(kind.__annotations__.items(), values, strict=True)
+        return kind(*(_read(field, type_, value, frames) for (field, type_), value in fields))
+    except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
+        raise Malformed(f"not a message: {error}") from error
+
+
+def _read(name: str, type_: Any, value: Any, frames: bytes | memoryview) -> Any:
+    if type_ is Segment:
+        return Segment(np.frombuffer(value, ROW), frames)
+    if name in _DTYPES and value is not None:
+        value = np.frombuffer(value, _DTYPES[name])
+    if not isinstance(value, type_):
+        raise TypeError(f"{name} is a {type(value).__name__}")
+    return value
+
+
+def check_insert(message: Insert, spec: Spec) -> None:
+    """Raise ValueError unless a shard may store this."""
+    if not len(message.segment):
+        raise ValueError("an empty segment")
+    message.segment.check(spec)
+    if message.priorities is not None:
+        check_priorities(message.priorities, len(message.segment))
+
+
+def check_priorities(priorities: np.ndarray, count: int) -> None:
+    if len(priorities) != count or not ((priorities >= 0) & (priorities < np.inf)).all():
+        raise ValueError("priorities must be finite, not negative, and one for each transition")

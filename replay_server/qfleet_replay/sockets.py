@@ -1,0 +1,149 @@
+"""The transport over ZeroMQ.
+
+On a shard's own node, clients use an ipc socket in a folder that only the user can enter. Between
+nodes, CURVE encrypts the traffic, and a ZAP handler lets in only the run's own key.
+"""
+
+import contextlib
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
+
+from qfleet_replay import protocol
+from qfleet_replay.protocol import Message
+
+_QUEUED_MESSAGES = 256  # credits bound the queues; this is only for a peer that has gone
+_HEARTBEAT_MS = 5000
+
+
+@dataclass(frozen=True)
+class Address:
+    node: str
+    ipc: str
+    tcp: str | None
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Pairs of a public and a secret key, made for one run and never written down."""
+
+    server: tuple[bytes, bytes] = field(default_factory=zmq.curve_keypair, repr=False)
+    client: tuple[bytes, bytes] = field(default_factory=zmq.curve_keypair, repr=False)
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        """pyzmq's authenticator asks this about each client."""
+        return secrets.compare_digest(key, self.client[0])
+
+
+class SocketPort:
+    def __init__(
+        self, folder: Path, node: str = "", host: str | None = None, keys: Keys | None = None
+    ) -> None:
+        """Listens in `folder`, and also on `host` for clients that have the keys."""
+        self._context = zmq.Context()
+        self._socket = _socket(self._context, zmq.ROUTER)
+        # Larger messages up to this are read and counted; past it the sender is cut off.
+        self._socket.maxmsgsize = 2 * protocol.MAX_MESSAGE_BYTES
+        self._path = folder / secrets.token_hex(4)
+        self._socket.bind(f"ipc://{self._path}")
+        self._authenticator = tcp = None
+        if host:
+            assert keys, "a socket that other machines can reach is never open to all"
+            self._authenticator = ThreadAuthenticator(self._context)
+            self._authenticator.start()
+            self._authenticator.configure_curve_callback(credentials_provider=keys)
+            # Security options hold for the binds that follow them.
+            self._socket.curve_publickey, self._socket.curve_secretkey = keys.server
+            self._socket.curve_server = True
+            self._socket.bind(f"tcp://{host}:*")
+            tcp = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.address = Address(node, f"ipc://{self._path}", tcp)
+
+    def receive(self) -> tuple[bytes, Message] | None:
+        try:
+            sender, *parts = self._socket.recv_multipart(zmq.NOBLOCK)
+        except zmq.Again:
+            return None
+        return sender, protocol.unpack(parts)
+
+    def send(self, client: bytes, message: Message) -> None:
+        self._socket.send_multipart([client, *protocol.pack(message)], copy=False)
+
+    def wait(self, seconds: float) -> None:
+        self._socket.poll(round(seconds * 1000))
+
+    def close(self) -> None:
+        if self._authenticator:
+            self._authenticator.stop()
+        self._context.destroy()
+        self._path.unlink(missing_ok=True)
+
+
+class SocketLinks:
+    def __init__(self, node: str = "", keys: Keys | None = None) -> None:
+        self._node = node
+        self._keys = keys
+        self._context = zmq.Context()
+        self._poller = zmq.Poller()
+        self._addresses: dict[int, Address | None] = {}
+        self._sockets: dict[int, zmq.Socket] = {}
+
+    def connect(self, addresses: Sequence[Address | None]) -> list[int]:
+        moved = [i for i, address in enumerate(addresses) if address != self._addresses.get(i)]
+        for shard in moved:
+            if old := self._sockets.pop(shard, None):
+                self._poller.unregister(old)
+                old.close()
+            self._addresses[shard] = address = addresses[shard]
+            if address:
+                self._sockets[shard] = self._open(address)
+                self._poller.register(self._sockets[shard], zmq.POLLIN)
+        return moved
+
+    def _open(self, address: Address) -> zmq.Socket:
+        socket = _socket(self._context, zmq.DEALER)
+        # A lasting name, so that the shard still knows us after a broken connection.
+        socket.routing_id = secrets.token_hex(8).encode()
+        if address.node == self._node:
+            socket.connect(address.ipc)
+        else:
+            assert self._keys and address.tcp
+            socket.curve_serverkey = self._keys.server[0]
+            socket.curve_publickey, socket.curve_secretkey = self._keys.client
+            # Notice a peer that vanished without closing the connection.
+            socket.heartbeat_ivl, socket.heartbeat_timeout = _HEARTBEAT_MS, 6 * _HEARTBEAT_MS
+            socket.connect(address.tcp)
+        return socket
+
+    def send(self, shard: int, message: Message) -> None:
+        if socket := self._sockets.get(shard):
+            with contextlib.suppress(zmq.Again):
+                socket.send_multipart(protocol.pack(message), zmq.NOBLOCK, copy=False)
+
+    def receive(self) -> tuple[int, Message] | None:
+        for shard, socket in self._sockets.items():
+            try:
+                header = socket.recv(zmq.NOBLOCK)
+            except zmq.Again:
+                continue
+            return shard, protocol.unpack([header, socket.recv(copy=False).buffer.toreadonly()])
+        return None
+
+    def wait(self, seconds: float) -> None:
+        self._poller.poll(round(seconds * 1000))
+
+    def close(self) -> None:
+        self._context.destroy()
+
+
+def _socket(context: zmq.Context, kind: int) -> zmq.Socket:
+    socket = context.socket(kind)
+    socket.linger = 0
+    socket.hwm = _QUEUED_MESSAGES
+    if kind == zmq.ROUTER:
+        socket.router_handover = True
+    return socket
