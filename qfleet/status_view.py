@@ -37,8 +37,8 @@ def summary(status: dict[str, Any]) -> list[str]:
         "score": f"{figure(s['train_score'])} in training, {figure(s['eval_score'])} in evaluation",
         "steps": f"{s['steps']:,} ({s['steps_per_second']:,.0f}/s), {s['episodes']:,} episodes, "
         f"epsilon {figure(s['epsilon'])}",
-        "updates": f"{s['updates']:,} ({s['updates_per_second']:,.0f}/s), loss {figure(s['loss'])}, "
-        f"mean max Q {figure(s['mean_max_q'])}",
+        "updates": f"{s['updates']:,} ({s['updates_per_second']:,.0f}/s), "
+        f"loss {figure(s['loss'])}, mean max Q {figure(s['mean_max_q'])}",
         "replay": f"{s['replay_size']:,} transitions in {s['replay_bytes'] / 1e6:,.1f} MB, "
         f"{figure(s['samples_per_insert'])} samples an insert",
         "bottleneck": f"{s['bottleneck']}: {s['advice']}" if s["bottleneck"] else s["advice"],

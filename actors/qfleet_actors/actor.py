@@ -6,10 +6,9 @@ import numpy as np
 
 from qfleet_actors import exploration
 from qfleet_actors.envs.batch import EnvBatch
-from qfleet_actors.inference import Inference
+from qfleet_actors.inference import actor_inference
 from qfleet_actors.tape import Tape
 from qfleet_core.config import Config
-from qfleet_core.network import QNetwork
 from qfleet_core.roles import Directive, Report, Weights
 from qfleet_core.segment import Segment
 from qfleet_core.spec import Spec
@@ -29,7 +28,7 @@ class Actor:
         self._rng = rng
         self._envs = EnvBatch(config, config.envs_per_actor, rng)
         self._spec = self._envs.spec
-        self._q_values = Inference(QNetwork(config, self._spec))
+        self._q_values = actor_inference(config, self._spec)
         self._tapes = [Tape(self._spec, config.gamma, config.n_step) for _ in self._envs.envs]
         for i, tape in enumerate(self._tapes):
             tape.begin(self._envs.reset(i))
@@ -38,6 +37,7 @@ class Actor:
         self._lookahead = config.n_step - 1 + self._sends_errors
         self._offered: Weights | None = None
         self._version: int | None = None
+        self._next_load = 0  # in our own steps
         self._seconds_on_tape = 0.0
         self._counters = {"steps": 0, "episodes": 0}
         self._scores: list[float] = []
@@ -69,10 +69,11 @@ class Actor:
 
     def _play(self) -> None:
         started = time.monotonic()
-        weights, self._offered = self._offered, None
-        if weights is not None:
+        if self._offered is not None and self._counters["steps"] >= self._next_load:
+            weights, self._offered = self._offered, None
             self._q_values.load(weights)
             self._version = weights.version
+            self._next_load = self._counters["steps"] + self._q_values.steps_between_loads
         q = self._q_values(self._envs.observations)
         actions = exploration.choose(q, self._epsilons(), self._rng)
         for i, (tape, action, values) in enumerate(

@@ -3,12 +3,16 @@
 import numpy as np
 import torch
 
+from qfleet_core.config import Config
 from qfleet_core.network import QNetwork
 from qfleet_core.roles import Weights
+from qfleet_core.spec import Spec
 
 
 class Inference:
     """The network as it is, in full precision."""
+
+    steps_between_loads = 0
 
     def __init__(self, network: QNetwork) -> None:
         self.network = network
@@ -19,3 +23,14 @@ class Inference:
     def __call__(self, observations: np.ndarray) -> np.ndarray:
         with torch.inference_mode():
             return self.network(torch.from_numpy(observations)).numpy()
+
+
+def actor_inference(config: Config, spec: Spec) -> Inference:
+    network = QNetwork(config, spec)
+    # The small torso is cheap beside an emulator, and gains more from fresh weights.
+    large = config.network in ("dqn2013", "nature") and min(spec.input_shape[1:]) >= 64
+    if config.actor_precision == "auto" and large and spec.dtype == "uint8":
+        from qfleet_actors.quantized import QuantizedInference
+
+        return QuantizedInference(network)
+    return Inference(network)

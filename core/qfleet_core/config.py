@@ -92,7 +92,7 @@ class Config(BaseModel):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The learner's arithmetic. `auto` takes bf16 for images, where the hardware has it."""
     actor_precision: Literal["auto", "fp32"] = "auto"
-    """The actors' arithmetic. `auto` runs the built-in convolutions in 8-bit integers."""
+    """The actors' arithmetic. `auto` runs the dqn2013 and nature torsos in 8-bit integers."""
 
     # Network
     network: Code = "mlp"

@@ -10,7 +10,7 @@ from qfleet_core.spec import Spec
 
 
 class Input(nn.Module):
-    """Observations as the environment gives them -> floats of shape [batch, *spec.input_shape].
+    """Observations as the environment gives them -> floats of shape [batch, *self.shape].
 
     The centre and the scale are buffers, so they are saved and exported with the weights.
     """
@@ -18,29 +18,53 @@ class Input(nn.Module):
     centre: Tensor
     scale: Tensor
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, pool: tuple[int, int] = (1, 1)) -> None:
         super().__init__()
         self.spec = spec
-        per_feature = spec.input_shape if spec.kind == "vector" else ()
-        self.register_buffer("centre", torch.zeros(spec.input_shape))
-        self.register_buffer("scale", torch.full(per_feature, 1 / spec.pixel_range))
+        self.shape = spec.input_shape
+        self._pool = pool
+        if spec.kind == "vector":
+            centre, scale = torch.zeros(self.shape), torch.ones(self.shape)
+        else:
+            channels, height, width = self.shape
+            self.shape = (channels, height // pool[0], width // pool[1])
+            centre = torch.zeros(*self.shape[1:], channels).permute(2, 0, 1)  # channels last
+            scale = torch.tensor(1 / spec.pixel_range)
+        self.register_buffer("centre", centre)
+        self.register_buffer("scale", scale)
+        self._bytes = spec.kind != "vector" and spec.dtype == "uint8" and not spec.channels_last
 
     def forward(self, observations: Tensor) -> Tensor:
-        return (self.arrange(observations) - self.centre) * self.scale
+        if self._bytes and observations.is_cpu and observations.dtype == torch.uint8:
+            return self._in_one_pass(observations)
+        return (self._arrange(observations) - self.centre) * self.scale
 
-    def arrange(self, observations: Tensor) -> Tensor:
+    def _arrange(self, observations: Tensor) -> Tensor:
         if self.spec.channels_last:
             observations = observations.movedim(-1, -3)
-        return observations.reshape(-1, *self.spec.input_shape)
+        x = observations.reshape(-1, *self.spec.input_shape)
+        return x if self._pool == (1, 1) else functional.avg_pool2d(x.float(), self._pool)
+
+    def _in_one_pass(self, observations: Tensor) -> Tensor:
+        from qfleet_core.pixels import pixel_kernel  # Numba is slow to import
+
+        out = torch.empty(len(observations), *self.shape[1:], self.shape[0])
+        pixel_kernel(self.spec.input_shape, self._pool)(
+            observations.flatten(1).contiguous().numpy(),
+            self.centre.permute(1, 2, 0).flatten().numpy(),
+            self.scale.item(),
+            out.flatten(1).numpy(),
+        )
+        return out.permute(0, 3, 1, 2)
 
     def fit(self, observations: Tensor) -> None:
         """Take the background out of images, and standardise features that are no flags."""
-        x = self.arrange(observations).float()
+        x = self._arrange(observations).float()
         if self.spec.kind == "vector":
             spread = x.std(0, correction=0)
-            leave = ((x == 0) | (x == 1)).all(0) | (spread < 1e-6)
-            self.centre.copy_(torch.where(leave & (x[0].abs() <= 1), 0, x.mean(0)))
-            self.scale.copy_(torch.where(leave, 1, 1 / spread))
+            flag = ((x == 0) | (x == 1)).all(0)
+            self.centre.copy_(torch.where(flag, 0, x.mean(0)))
+            self.scale.copy_(torch.where(flag | (spread < 1e-6), 1, 1 / spread))
         else:
             self.centre.copy_(x.median(0).values)
             if (span := x.max() - x.min()) > 0:

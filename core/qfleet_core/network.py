@@ -4,10 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from qfleet_core.config import Config
+from qfleet_core.errors import QfleetError
 from qfleet_core.layers import Input, NoisyLinear
 from qfleet_core.roles import Weights
 from qfleet_core.spec import Spec
-from qfleet_core.torsos import make_torso
+from qfleet_core.torsos import make_torso, pooling_for
 
 
 class QNetwork(nn.Module):
@@ -22,10 +23,10 @@ class QNetwork(nn.Module):
         support = torch.linspace(config.v_min, config.v_max, self.atoms)
         self.register_buffer("support", support, persistent=False)
 
-        self.input = Input(spec)
-        self.torso = make_torso(config.network, spec.input_shape)
+        self.input = Input(spec, pooling_for(config.network, spec.input_shape))
+        self.torso = make_torso(config.network, self.input.shape)
         with torch.no_grad():
-            width = self.torso.eval()(torch.zeros(2, *spec.input_shape))[0].numel()
+            width = self.torso.eval()(torch.zeros(2, *self.input.shape))[0].numel()
         self.dense = nn.Sequential()
         dense_std, head_std = config.init_std or (None, None)
         for units in config.hidden:
@@ -75,8 +76,12 @@ class QNetwork(nn.Module):
         return Weights(version, {k: v.to("cpu", copy=True).numpy() for k, v in state.items()})
 
     def load(self, weights: Weights) -> None:
-        # torch.tensor copies: arrays from the object store are read-only.
-        self.load_state_dict({name: torch.tensor(array) for name, array in weights.arrays.items()})
+        """For a network on the CPU. It copies through NumPy, as the arrays may be read-only."""
+        state = self.state_dict()
+        if {k: v.shape for k, v in state.items()} != {k: v.shape for k, v in weights.arrays.items()}:
+            raise QfleetError("The weights do not fit the network. Has its code changed?")
+        for name, tensor in state.items():
+            tensor.numpy()[...] = weights.arrays[name]
 
 
 def _linear(inputs: int, outputs: int, noise: float, std: float | None) -> nn.Linear:

@@ -2,11 +2,11 @@
 
 import copy
 import inspect
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from qfleet_core.config import Code
 from qfleet_core.errors import QfleetError
@@ -28,25 +28,28 @@ _SMALLEST_MAP = 7
 class ConvTorso(nn.Module):
     def __init__(self, shape: tuple[int, ...], plan: ConvPlan) -> None:
         super().__init__()
-        channels, height, width = shape
-        self.pool = (max(1, round(height / plan.side)), max(1, round(width / plan.side)))
-        sides = [height // self.pool[0], width // self.pool[1]]
+        channels, sides = shape[0], shape[1:]
         self.convs = nn.ModuleList()
         for outputs, kernel, stride in plan.layers:
-            kernels, strides, pads, sides = zip(
-                *(_fit(s, kernel, stride) for s in sides), strict=True
-            )
+            fitted = [_fit(side, kernel, stride) for side in sides]
+            kernels, strides, pads, sides = zip(*fitted, strict=True)
             self.convs.append(nn.Conv2d(channels, outputs, kernels, strides, pads))
             channels = outputs
         self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
-        if self.pool != (1, 1):
-            x = functional.avg_pool2d(x, self.pool)
         for conv in self.convs:
             x = conv(x).relu_()
         return x.permute(0, 2, 3, 1)  # the order in memory, so flattening copies nothing
+
+
+def pooling_for(network: Code, shape: tuple[int, ...]) -> tuple[int, int]:
+    """How many pixels, down and across, the input layer averages for this torso."""
+    plan = CONV_PLANS.get(network) if isinstance(network, str) else None
+    if plan is None:
+        return 1, 1
+    return max(1, round(shape[1] / plan.side)), max(1, round(shape[2] / plan.side))
 
 
 def _fit(side: int, kernel: int, stride: int) -> tuple[int, int, int, int]:
@@ -60,6 +63,17 @@ def make_torso(network: Code, shape: tuple[int, ...]) -> nn.Module:
         return nn.Identity()
     if isinstance(network, str):
         return ConvTorso(shape, CONV_PLANS[network])
+    return nn.Sequential(_Contiguous(), _users_torso(network, shape))
+
+
+class _Contiguous(nn.Module):
+    """Images arrive channels-last in memory, on which users' `view` calls would fail."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.contiguous()
+
+
+def _users_torso(network: Callable[..., Any], shape: tuple[int, ...]) -> nn.Module:
     if isinstance(network, nn.Module):
         return copy.deepcopy(network)
     parameters = inspect.signature(network).parameters.values()

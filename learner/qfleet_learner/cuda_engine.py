@@ -36,7 +36,7 @@ class _Slot:
 class CudaEngine(Engine):
     def __init__(self, dqn: DQN, spec: Spec, updates: int, batches: int, threads: int) -> None:
         super().__init__(dqn, spec, updates)
-        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.benchmark = not torch.backends.cudnn.deterministic
         s_tm1, s_t = torch.from_numpy(self._observations).to(dqn.device).zero_()
         r_t, discount_t, weight = torch.zeros(3, self._batch_size, device=dqn.device)
         self._input = Batch(s_tm1, r_t.long(), r_t, discount_t, s_t, weight)

@@ -39,9 +39,9 @@ class Parcel:
             ) from error
         sources = {}
         for name, module in list(sys.modules.items()):
-            if name != "__main__" and imports.is_users_own(module):
-                if (file := Path(str(module.__file__))).is_file():
-                    sources[name] = (str(file), file.read_bytes())
+            own = name != "__main__" and imports.is_users_own(module)
+            if own and (file := Path(str(module.__file__))).is_file():
+                sources[name] = (str(file), file.read_bytes())
         search_path = [str(Path(folder).absolute()) for folder in sys.path]
         return Parcel(settings, sources, search_path, os.environ.get("HOME"))
 

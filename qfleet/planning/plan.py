@@ -149,5 +149,5 @@ def _place(config: Config, spec: Spec, hardware: Hardware) -> tuple[Config, int,
 def check_fleet_size(actors: int, hardware: Hardware) -> None:
     if hardware.cluster and actors > hardware.cores:
         raise QfleetError(
-            f"{actors} actors need {actors} CPUs, and the cluster can have at most {hardware.cores}."
+            f"{actors} actors need {actors} CPUs, and the cluster has at most {hardware.cores}."
         )

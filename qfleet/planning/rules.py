@@ -10,6 +10,7 @@ PLACEMENT = (
     *("actors", "shards", "device", "address", "in_process", "dashboard", "learner_threads"),
     *("precision", "actor_precision", "checkpoint_every", "keep_checkpoints", "eval_share"),
 )
+_FLEET = ("envs_per_actor", "actors", "shards")
 _ATARI_ONLY = ("protocol", "frame_skip", "noop_max", "clip_rewards", "life_loss_terminal")
 
 # Settings, what they need (it starts with the setting that decides), and the test for that.
@@ -33,7 +34,7 @@ _NEEDS: tuple[tuple[tuple[str, ...], str, Callable[[Config], bool]], ...] = (
         "replay is on",
         lambda c: c.replay != "off",
     ),
-    (("envs_per_actor", "actors", "shards"), "replay is on", lambda c: c.replay != "off"),
+    (_FLEET, "replay is on", lambda c: c.replay != "off"),
     (
         ("epsilon_start", "epsilon_final", "epsilon_steps"),
         "exploration is linear",
@@ -45,8 +46,7 @@ _NEEDS: tuple[tuple[tuple[str, ...], str, Callable[[Config], bool]], ...] = (
 
 # Without a replay, each update learns from the one transition that has just happened.
 NO_REPLAY = {"warmup": 0} | dict.fromkeys(
-    ("capacity", "batch_size", "samples_per_insert", "segment_steps")
-    + ("envs_per_actor", "actors", "shards"),
+    (*("capacity", "batch_size", "samples_per_insert", "segment_steps"), *_FLEET),
     1,
 )
 

@@ -18,12 +18,12 @@ def headline(plan: Plan) -> str:
         "until_score": f"a score of {config.until_score or 0:g}",
     }
     until = " or ".join(budget[key] for key in rules.BUDGET if getattr(config, key) is not None)
+    envs = _count(config.envs_per_actor, "environment")
     growing = f" (up to {plan.max_actors})" if plan.max_actors > plan.actors else ""
     return (
         f"Training {recorded['env']} with the {config.preset} preset and seed {config.seed}, "
         f"until {until or 'it is stopped'}.\n"
-        f"{_count(plan.actors, 'actor')}{growing} with {_count(config.envs_per_actor, 'environment')}"
-        f" each, {_count(config.shards, 'shard')} and a learner on {config.device}, "
+        f"{_count(plan.actors, 'actor')}{growing} with {envs} each, {_count(config.shards, 'shard')} and a learner on {config.device}, "
         f"{'in this process' if config.in_process else 'on Ray'}."
     )
 

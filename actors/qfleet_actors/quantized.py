@@ -1,0 +1,130 @@
+"""Acting with the convolutions and the first dense layer in 8-bit integers, on ONNX Runtime.
+
+Those layers are nearly all of the work. The rest, and so the Q-values, stay in fp32.
+"""
+
+import os
+
+import numpy as np
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor, nn
+
+from qfleet_actors.inference import Inference
+from qfleet_core.network import QNetwork
+from qfleet_core.roles import Weights
+from qfleet_core.torsos import ConvTorso
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to its makers
+import onnxruntime
+
+_HEADROOM = 1.15  # above the largest activation seen
+_FADE = 0.9  # of the last range, at each load
+_CALIBRATION_STATES = 8
+
+
+class QuantizedInference(Inference):
+    # A load costs about as much as 50 steps.
+    steps_between_loads = 2048
+
+    def __init__(self, network: QNetwork) -> None:
+        super().__init__(network)
+        assert isinstance(network.torso, ConvTorso)
+        self._convs: list[nn.Conv2d] = list(network.torso.convs)
+        plain = len(network.dense) > 0 and type(network.dense[0]) is nn.Linear  # not noisy
+        self._dense = network.dense[0] if plain else None
+        self._rest = network.dense[int(plain) :]
+        self._peaks = np.zeros(len(self._convs))
+        self._session: onnxruntime.InferenceSession | None = None
+        # Without VNNI, x86 adds pairs of products in 16 bits, which full weights would overflow.
+        self._weight_limit = 127 if torch.cpu._is_vnni_supported() else 63
+
+    def load(self, weights: Weights) -> None:
+        super().load(weights)
+        self._session = None
+
+    @torch.inference_mode()
+    def __call__(self, observations: np.ndarray) -> np.ndarray:
+        x = self.network.input(torch.from_numpy(observations))
+        self._session = self._session or self._compile(x[:_CALIBRATION_STATES])
+        (features,) = self._session.run(None, {"x": x.permute(0, 2, 3, 1).numpy()})
+        outputs = self.network.read_out(self._rest(torch.from_numpy(features)))
+        return self.network.expectation(outputs).numpy()
+
+    def _compile(self, x: Tensor) -> onnxruntime.InferenceSession:
+        graph, layer = _Graph(), self.network.input
+        # A step that fits every possible pixel. The background, at 0, is exact.
+        step = float(layer.scale) * (255 + float(layer.centre.max() - layer.centre.min())) / 255
+        zero = np.uint8(round(float(layer.scale * layer.centre.max()) / step))
+        shape = ["batch", *x.shape[2:], x.shape[1]]
+        graph.add("QuantizeLinear", np.float32(step), zero)
+        graph.add("Transpose", perm=[0, 3, 1, 2])  # the runtime cancels both transposes
+        for i, conv in enumerate(self._convs):
+            mean_input = x.mean((0, 2, 3)).repeat_interleave(conv.weight[0, 0].numel())
+            x = conv(x).relu_()
+            self._peaks[i] = max(_FADE * self._peaks[i], float(x.max()), 1e-6)
+            out_step = _HEADROOM * self._peaks[i] / 255
+            weight, scales, bias = self._quantize(conv, mean_input)
+            graph.add(
+                "QLinearConv",
+                *(np.float32(step), zero, weight, scales, np.zeros(len(scales), np.int8)),
+                # An unsigned result with zero point 0 is the ReLU.
+                *(np.float32(out_step), np.uint8(0), np.rint(bias / (step * scales)).astype(np.int32)),
+                strides=conv.stride,
+                pads=conv.padding * 2,
+            )
+            step, zero = out_step, np.uint8(0)
+        graph.add("Transpose", perm=[0, 2, 3, 1])
+        graph.add("Flatten")
+        if self._dense is None:
+            graph.add("DequantizeLinear", np.float32(step), zero)
+        else:
+            weight, scales, bias = self._quantize(self._dense, x.mean(0).permute(1, 2, 0).flatten())
+            graph.add(
+                "MatMulIntegerToFloat",
+                *(weight.T, np.float32(step), scales, zero, np.zeros(len(scales), np.int8), bias),
+                domain="com.microsoft",
+            )
+        return graph.session(shape)
+
+    def _quantize(self, layer: nn.Module, mean_input: Tensor) -> tuple[np.ndarray, ...]:
+        """Integer weights, each output's scale, and a bias that undoes the mean rounding error."""
+        weight = layer.weight.flatten(1)
+        low, high = weight.amin(1), weight.amax(1)
+        scales = torch.maximum(-low, high).clamp(min=1e-6) / self._weight_limit
+        rounded = (weight / scales[:, None]).round_()
+        bias = layer.bias + weight @ mean_input - scales * (rounded @ mean_input)
+        integers = rounded.to(torch.int8).reshape(layer.weight.shape)
+        return integers.numpy(), scales.numpy(), bias.numpy()
+
+
+class _Graph:
+    """A chain of ONNX operators from `x`, each taking the one before and some constants."""
+
+    def __init__(self) -> None:
+        self._nodes: list = []
+        self._constants: list = []
+        self._last = "x"
+
+    def add(self, operator: str, *constants: object, **attributes: object) -> None:
+        output = f"{operator}{len(self._nodes)}"
+        names = [f"{output}.{i}" for i in range(len(constants))]
+        self._constants += map(numpy_helper.from_array, map(np.asarray, constants), names)
+        self._nodes.append(helper.make_node(operator, [self._last, *names], [output], **attributes))
+        self._last = output
+
+    def session(self, shape: list) -> onnxruntime.InferenceSession:
+        graph = helper.make_graph(
+            self._nodes,
+            "torso",
+            [helper.make_tensor_value_info("x", TensorProto.FLOAT, shape)],
+            [helper.make_tensor_value_info(self._last, TensorProto.FLOAT, ["batch", "features"])],
+            self._constants,
+        )
+        opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        return onnxruntime.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )

@@ -1,0 +1,1 @@
+"""qfleet beside its peers, on the same work: `python -m benchmarks NAME`."""
