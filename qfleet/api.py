@@ -30,7 +30,7 @@ _LIBRARIES = ("qfleet", "torch", "ray", "gymnasium", "ale-py", "numpy")
 
 
 def train(
-    target: Target, *, callback: Listener | None = None, progress: bool = True, **settings: Any
+    target: Target, /, *, callback: Listener | None = None, progress: bool = True, **settings: Any
 ) -> Run:
     """Train an agent, and return its run when that has finished or was stopped.
 
@@ -76,7 +76,7 @@ def resume(
     return run
 
 
-def plan_only(target: Target, **settings: Any) -> Plan:
+def plan_only(target: Target, /, **settings: Any) -> Plan:
     """What `train` would do. It starts and writes nothing."""
     with _planned(*_layered(target, settings)) as (plan, _):
         return plan

@@ -133,7 +133,7 @@ class Slow(Numbered):
         return super().step(action)
 
 
-def plan_for(target, **settings):
+def plan_for(target, /, **settings):
     return plan_only(target, **{"in_process": True, "seed": 0} | settings)
 
 

@@ -37,7 +37,12 @@ class Input(nn.Module):
     def forward(self, observations: Tensor) -> Tensor:
         if self._bytes and observations.is_cpu and observations.dtype == torch.uint8:
             return self._in_one_pass(observations)
-        return (self._arrange(observations) - self.centre) * self.scale
+        x = self._arrange(observations)
+        if x.is_cuda and x.dim() == 4 and torch.is_autocast_enabled("cuda"):
+            # One kernel, straight into the type and the layout that convolutions want.
+            out = torch.empty_like(x, dtype=torch.bfloat16, memory_format=torch.channels_last)
+            return torch.addcmul(-self.centre * self.scale, x, self.scale, out=out)
+        return (x - self.centre) * self.scale
 
     def _arrange(self, observations: Tensor) -> Tensor:
         if self.spec.channels_last:

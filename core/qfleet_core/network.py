@@ -41,11 +41,11 @@ class QNetwork(nn.Module):
 
     def forward(self, observations: Tensor) -> Tensor:
         """Q-values [batch, actions]."""
-        return self.expectation(self.outputs(observations))
+        return self.expectation(self.outputs(self.input(observations)))
 
-    def outputs(self, observations: Tensor) -> Tensor:
-        """Q-values [batch, actions], or C51 logits or quantiles [batch, actions, atoms]."""
-        return self.read_out(self.dense(self.torso(self.input(observations)).flatten(1)))
+    def outputs(self, x: Tensor) -> Tensor:
+        """From `input`: Q-values [batch, actions], or logits or quantiles [batch, actions, atoms]."""
+        return self.read_out(self.dense(self.torso(x).flatten(1)))
 
     def read_out(self, features: Tensor) -> Tensor:
         if torch.is_autocast_enabled(features.device.type):

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from qfleet_core.roles import Weights
 from qfleet_core.spec import Spec
 from qfleet_core.td import Batch
 from qfleet_learner.engine import Engine, Lesson
@@ -43,6 +44,12 @@ class CudaEngine(Engine):
         self._free = [_Slot(self._input, batches) for _ in range(_SLOTS)]
         self._busy: deque[tuple[_Slot, Draw]] = deque()
         self._copy_stream = torch.cuda.Stream()
+        self._pinned_weights = {
+            name: torch.empty_like(tensor, device="cpu", pin_memory=True)
+            for name, tensor in dqn.online.state_dict().items()
+        }
+        self._copied = torch.cuda.Event()
+        self._copied_at: int | None = None
         self._threads = threads
         self._decoders = ThreadPoolExecutor(threads)
         # A graph would freeze whatever users' code does in Python, so theirs runs eagerly.
@@ -65,7 +72,8 @@ class CudaEngine(Engine):
 
     def learn(self, draw: Draw, beta: float) -> list[Lesson]:
         lessons = []
-        while self._busy and (not self._free or self._busy[0][0].learned.query()):
+        prompt = not self._dqn.config.in_process  # there, nothing may depend on timing
+        while self._busy and (not self._free or (prompt and self._busy[0][0].learned.query())):
             lessons.append(self._retire())
         slot, batches = self._free.pop(), len(draw) // self._batch_size
         self._fill(slot.host, draw, beta)
@@ -84,6 +92,19 @@ class CudaEngine(Engine):
 
     def finish(self) -> list[Lesson]:
         return [self._retire() for _ in range(len(self._busy))]
+
+    def weights_soon(self) -> Weights | None:
+        if self._copied_at is None:
+            for name, tensor in self._dqn.online.state_dict().items():
+                self._pinned_weights[name].copy_(tensor, non_blocking=True)
+            self._copied.record()
+            self._copied_at = self.updates
+        if self._dqn.config.in_process:
+            self._copied.synchronize()  # there, nothing may depend on timing
+        if not self._copied.query():
+            return None
+        version, self._copied_at = self._copied_at, None
+        return Weights(version, {k: t.numpy().copy("K") for k, t in self._pinned_weights.items()})
 
     def _fill(self, host: Batch, draw: Draw, beta: float) -> None:
         s_tm1, s_t = (s.flatten(0, 1)[: len(draw)].numpy() for s in (host.s_tm1, host.s_t))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from qfleet_core.roles import Weights
 from qfleet_core.spec import Spec
 from qfleet_core.td import Batch
 from qfleet_learner.update import DQN
@@ -44,6 +45,10 @@ class Engine:
     def finish(self) -> list[Lesson]:
         """Wait for the lessons that are still under way."""
         return []
+
+    def weights_soon(self) -> Weights | None:
+        """A recent copy of the weights, or None if it takes a moment: then ask again."""
+        return self._dqn.online.weights(self.updates)
 
     def _count_update(self) -> None:
         self.updates += 1

@@ -10,6 +10,7 @@ from qfleet_core.config import Config
 from qfleet_core.errors import QfleetError
 from qfleet_core.roles import Directive, Report, Weights
 from qfleet_core.spec import Spec
+from qfleet_learner.allocator import keep_freed_memory
 from qfleet_learner.checkpoint import Checkpoint
 from qfleet_learner.cuda_engine import CudaEngine
 from qfleet_learner.engine import Engine, Lesson
@@ -21,7 +22,7 @@ from qfleet_replay.reader import Reader
 _PROBE_STATES = 256
 _PROBE_BYTES = 2**23
 _PROBE_SECONDS = 2.0
-_BROADCAST_SHARE = 0.03  # of the learner's time, at most
+_BROADCAST_SHARE = 0.05  # of the learner's time, at most
 
 
 class Learner:
@@ -33,6 +34,7 @@ class Learner:
         publish: Callable[[Weights], None],
         checkpoint: Checkpoint | None = None,
     ) -> None:
+        keep_freed_memory()
         self._config = config
         self._spec = spec
         self._reader = reader
@@ -52,7 +54,8 @@ class Learner:
         self._done = False
         self._saved_at, self._probed_at = time.monotonic(), 0.0
         self._saved_updates: int | None = None
-        self._broadcast()
+        self._next_broadcast = 0.0
+        self._broadcast(self._dqn.online.weights(self.updates))
 
     @property
     def updates(self) -> int:
@@ -70,15 +73,15 @@ class Learner:
         if self._probe is None:
             return self._warm_up()
         draw = self._feed.next(self.updates * self._config.batch_size)
-        if draw is None:
-            reason = self._feed.waiting_for()
-            if reason == "actors":
-                self._hand_back(self._engine.finish())
-            return self._finish() if self._directive.finish and reason == "actors" else reason
-        self._hand_back(self._engine.learn(draw, self._beta()))
-        if self._broadcast_is_due():
-            self._broadcast()
-        return None
+        reason = None if draw else self._feed.waiting_for()
+        if draw:
+            self._hand_back(self._engine.learn(draw, self._beta()))
+        elif reason == "actors":
+            self._hand_back(self._engine.finish())
+            if self._directive.finish:
+                return self._finish()
+        self._broadcast_if_due()
+        return reason
 
     def _warm_up(self) -> str | None:
         """When the replay is warm, draw the probe states and fit the input layer to them."""
@@ -123,21 +126,22 @@ class Learner:
             "Lower lr, set max_grad_norm or scale the rewards."
         )
 
-    def _broadcast_is_due(self) -> bool:
-        if self.updates - self._broadcast_updates < self._config.broadcast_every:
-            return False
-        return self._config.in_process or time.monotonic() >= self._next_broadcast
+    def _broadcast_if_due(self) -> None:
+        now = time.monotonic()
+        due = self.updates - self._broadcast_updates >= self._config.broadcast_every
+        affordable = self._config.in_process or now >= self._next_broadcast
+        if due and affordable and (weights := self._engine.weights_soon()):
+            self._broadcast(weights)
+            self._next_broadcast = now + min(1, (time.monotonic() - now) / _BROADCAST_SHARE)
 
-    def _broadcast(self) -> None:
-        started = time.monotonic()
-        self._publish(self._dqn.online.weights(self.updates))
-        self._broadcast_updates = self.updates
-        self._next_broadcast = started + min(1, (time.monotonic() - started) / _BROADCAST_SHARE)
+    def _broadcast(self, weights: Weights) -> None:
+        self._publish(weights)
+        self._broadcast_updates = weights.version
 
     def _finish(self) -> str:
         if not self._done:
             self._hand_back(self._engine.finish())
-            self._broadcast()
+            self._broadcast(self._dqn.online.weights(self.updates))
             self._done = True
         return "end"
 

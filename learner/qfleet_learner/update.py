@@ -42,11 +42,12 @@ class DQN:
         if callable(config.loss):
             return config.loss(batch, online, target)
 
+        x_tm1, x_t = online.input(batch.s_tm1), online.input(batch.s_t)
         with torch.no_grad():
-            out_t = target.outputs(batch.s_t)
-            q_t = online(batch.s_t) if config.double else target.expectation(out_t)
+            out_t = target.outputs(x_t)
+            q_t = online.expectation(online.outputs(x_t) if config.double else out_t)
             best_t = td.take(out_t, q_t.argmax(1))
-        taken_tm1 = td.take(online.outputs(batch.s_tm1), batch.a_tm1)
+        taken_tm1 = td.take(online.outputs(x_tm1), batch.a_tm1)
 
         if config.distribution == "c51":
             y = td.categorical_target(

@@ -131,8 +131,6 @@ def _place(config: Config, spec: Spec, hardware: Hardware) -> tuple[Config, int,
         device = "cuda" if hardware.gpus else "cpu"
     small = spec.kind == "vector"
     threads = config.learner_threads or (1 if small else min(8, max(1, hardware.cores // 2)))
-    if device == "cuda":
-        threads = config.learner_threads or min(4, max(1, hardware.cores // 4))
     config = config.replace(device=device, learner_threads=threads)
 
     if config.actors != "auto":
@@ -140,7 +138,7 @@ def _place(config: Config, spec: Spec, hardware: Hardware) -> tuple[Config, int,
         return config, config.actors, config.actors
     if config.in_process:
         return config, 1, 1
-    spare = min(MAX_ACTORS, max(1, hardware.cores - threads - (device == "cuda") * 2))
+    spare = min(MAX_ACTORS, max(1, hardware.cores - (min(3, threads) if device == "cuda" else threads)))
     if config.samples_per_insert == "off":  # no one ever waits, so there is nothing to steer by
         return config, spare, spare
     return config, 1 if small or device == "cpu" else min(spare, 8), spare
