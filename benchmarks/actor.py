@@ -28,7 +28,9 @@ class RealActor:
     def __init__(self, config: Config, servers: list[rig.ShardProcess], index: int = 0) -> None:
         torch.set_num_threads(1)
         torch.manual_seed(0)
-        self._actor = Actor(config, index, Writer(SocketLinks(), index), np.random.default_rng(index))
+        self._actor = Actor(
+            config, index, Writer(SocketLinks(), index), np.random.default_rng(index)
+        )
         self._weights = QNetwork(config, Atari(str(config.env), config, 0).spec).weights(0)
         self._actor.direct(Directive(shards=tuple(server.address for server in servers)))
 

@@ -85,7 +85,9 @@ def _eager_loop(plan: Plan, recording: rig.Recording, where: str) -> Callable[[]
         at = torch.randint(len(data["frames"]) - 7, (BATCH,), device=where)
         frames = data["frames"].index_select(0, (at[:, None] + window).flatten())
         frames = frames.to(device).unflatten(0, (BATCH, 7))
-        action, reward, end = (data[key][at + 3].to(device) for key in ("actions", "rewards", "ends"))
+        action, reward, end = (
+            data[key][at + 3].to(device) for key in ("actions", "rewards", "ends")
+        )
         with torch.no_grad():
             best = q(online, frames[:, 3:]).argmax(1, keepdim=True)
             y = reward + 0.99**3 * ~end * q(target, frames[:, 3:]).gather(1, best)[:, 0]

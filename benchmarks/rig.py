@@ -113,7 +113,9 @@ def record(plan: Plan, steps: int = 4096) -> Recording:
             cuts.append(tape.cut(_SEGMENT_STEPS)[:2])
     segments = [Segment.join(cuts[i : i + _TAPES]) for i in range(0, len(cuts), _TAPES)]
     columns = map(np.array, zip(*played, strict=True))
-    return Recording(segments, dict(zip(("frames", "actions", "rewards", "ends"), columns, strict=True)))
+    return Recording(
+        segments, dict(zip(("frames", "actions", "rewards", "ends"), columns, strict=True))
+    )
 
 
 def fill(servers: list[ShardProcess], recording: Recording, transitions: int) -> int:

@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from qfleet import status_view
@@ -80,7 +81,14 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     evaluate.add_argument("--checkpoint", metavar="best|latest|N", help="N is an update count")
     evaluate.add_argument("--epsilon", metavar="X", help="the share of random actions")
     evaluate.add_argument("--seed", metavar="N")
+    evaluate.add_argument("--video", metavar="FILE", help="also write an episode: .mp4 or .gif")
     evaluate.add_argument("--json", action="store_true")
+    report = add(_report, takes_run=False)
+    report.add_argument("runs", metavar="RUN", nargs="+", help="run folders")
+    report.add_argument("--out", metavar="FILE.html", default="report.html")
+    export = add(_export)
+    export.add_argument("--out", metavar="FILE.onnx", required=True)
+    export.add_argument("--checkpoint", metavar="best|latest|N", help="N is an update count")
 
     options, unknown = parser.parse_known_args(arguments)
     if unknown:
@@ -192,6 +200,30 @@ def _eval(options: argparse.Namespace) -> None:
         "protocol": config.protocol if policy.spec.kind == "atari" else None,
     }
     print(json.dumps(facts) if options.json else "\n".join(status_view.evaluation(facts)))
+    if options.video:
+        from qfleet.results.video import write_video
+
+        write_video(policy, config, Path(options.video))
+
+
+def _report(options: argparse.Namespace) -> None:
+    """Write one HTML page with the curves of these runs."""
+    from qfleet.results.report import write_report
+
+    write_report([Run(path) for path in options.runs], Path(options.out))
+    print(f"Wrote {options.out}")
+
+
+def _export(options: argparse.Namespace) -> None:
+    """Write a run's policy as an ONNX model."""
+    Run(options.run).about()
+    from qfleet.policy import load_policy
+    from qfleet.results.export import write_onnx
+
+    write_onnx(
+        load_policy(options.run, checkpoint=options.checkpoint, warn=_warn), Path(options.out)
+    )
+    print(f"Wrote {options.out}")
 
 
 def _warn(message: str) -> None:

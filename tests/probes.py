@@ -103,7 +103,13 @@ class Cue(gymnasium.Env):
 
     def step(self, action):
         assert self.action_space.contains(action)
-        return self.cues[self.cue], float(action - self.action_space.start == self.cue), True, False, {}
+        return (
+            self.cues[self.cue],
+            float(action - self.action_space.start == self.cue),
+            True,
+            False,
+            {},
+        )
 
 
 class Faulty(Constant):

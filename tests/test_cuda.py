@@ -35,7 +35,9 @@ def learn(plan, draws, device, captured=True):
 
 
 def draws_for(plan):
-    return [draw_of_play(plan, batches * BATCH, seed=i) for i, batches in enumerate((4, 1, 3, 4, 2))]
+    return [
+        draw_of_play(plan, batches * BATCH, seed=i) for i, batches in enumerate((4, 1, 3, 4, 2))
+    ]
 
 
 def distance(a, b):

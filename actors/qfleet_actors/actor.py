@@ -1,6 +1,7 @@
 """The actor: plays a batch of environments and streams what happens to the replay."""
 
 import time
+from statistics import fmean
 
 import numpy as np
 
@@ -77,7 +78,7 @@ class Actor:
         q = self._q_values(self._envs.observations)
         actions = exploration.choose(q, self._epsilons(), self._rng)
         for i, (tape, action, values) in enumerate(
-            zip(self._tapes, actions.tolist(), q.tolist(), strict=True)
+            zip(self._tapes, actions, q.tolist(), strict=True)
         ):
             outcome = self._envs.step(i, action)
             tape.add(action, outcome, values[action], max(values))
@@ -111,7 +112,7 @@ class Actor:
         budgets = (("steps", self._config.steps), ("episodes", self._config.episodes))
         return any(limit and self._fleet_total(counter) >= limit for counter, limit in budgets)
 
-    def _epsilons(self) -> np.ndarray:
+    def _epsilons(self) -> list[float]:
         actors = max(self._directive.actors, self._index + 1)
         return exploration.epsilons(self._config, self._index, actors, self._fleet_total("steps"))
 
@@ -119,7 +120,7 @@ class Actor:
         self._writer.wait(seconds)
 
     def report(self) -> Report:
-        gauges = {"epsilon": float(self._epsilons().mean())}
+        gauges = {"epsilon": fmean(self._epsilons())}
         gauges["unsent"] = len(self._tapes) * len(self._tapes[0])
         if self._version is not None:
             gauges["weight_lag"] = max(0, self._directive.updates - self._version)

@@ -58,7 +58,7 @@ def play(
         require_finite(observations)
         q = q_values(observations)
         yield q
-        actions = exploration.choose(q, config.eval_epsilon, rng).tolist()
+        actions = exploration.choose(q, [config.eval_epsilon] * len(q), rng)
         result.steps += len(playing)
         for i, action in zip(playing, actions, strict=True):
             over = envs.step(i, action).over

@@ -4,6 +4,7 @@ Those layers are nearly all of the work. The rest, and so the Q-values, stay in 
 """
 
 import os
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from qfleet_actors.inference import Inference
 from qfleet_core.network import QNetwork
 from qfleet_core.roles import Weights
-from qfleet_core.torsos import ConvTorso
+from qfleet_core.torsos import ConvTorso, regroup
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to its makers
 import onnxruntime
@@ -47,7 +48,8 @@ class QuantizedInference(Inference):
     def __call__(self, observations: np.ndarray) -> np.ndarray:
         x = self.network.input(torch.from_numpy(observations))
         self._session = self._session or self._compile(x[:_CALIBRATION_STATES])
-        (features,) = self._session.run(None, {"x": x.permute(0, 2, 3, 1).numpy()})
+        pixels = x.permute(0, 2, 3, 1).numpy().reshape(self._input_shape)
+        (features,) = self._session.run(None, {"x": pixels})
         outputs = self.network.read_out(self._rest(torch.from_numpy(features)))
         return self.network.expectation(outputs).numpy()
 
@@ -56,22 +58,27 @@ class QuantizedInference(Inference):
         # A step that fits every possible pixel. The background, at 0, is exact.
         step = float(layer.scale) * (255 + float(layer.centre.max() - layer.centre.min())) / 255
         zero = np.uint8(round(float(layer.scale * layer.centre.max()) / step))
-        shape = ["batch", *x.shape[2:], x.shape[1]]
+        self._input_shape = (-1, *regroup(x, self._convs[0])[0].permute(0, 2, 3, 1).shape[1:])
         graph.add("QuantizeLinear", np.float32(step), zero)
         graph.add("Transpose", perm=[0, 3, 1, 2])  # the runtime cancels both transposes
         for i, conv in enumerate(self._convs):
-            mean_input = x.mean((0, 2, 3)).repeat_interleave(conv.weight[0, 0].numel())
+            inputs, kernel, _, stride, padding = regroup(x, conv)
+            mean_input = inputs.mean((0, 2, 3)).repeat_interleave(kernel[0, 0].numel())
             x = conv(x).relu_()
             self._peaks[i] = max(_FADE * self._peaks[i], float(x.max()), 1e-6)
             out_step = _HEADROOM * self._peaks[i] / 255
-            weight, scales, bias = self._quantize(conv, mean_input)
+            weight, scales, bias = self._quantize(kernel, conv.bias, mean_input)
             graph.add(
                 "QLinearConv",
                 *(np.float32(step), zero, weight, scales, np.zeros(len(scales), np.int8)),
                 # An unsigned result with zero point 0 is the ReLU.
-                *(np.float32(out_step), np.uint8(0), np.rint(bias / (step * scales)).astype(np.int32)),
-                strides=conv.stride,
-                pads=conv.padding * 2,
+                *(
+                    np.float32(out_step),
+                    np.uint8(0),
+                    np.rint(bias / (step * scales)).astype(np.int32),
+                ),
+                strides=stride,
+                pads=padding * 2,
             )
             step, zero = out_step, np.uint8(0)
         graph.add("Transpose", perm=[0, 2, 3, 1])
@@ -79,22 +86,23 @@ class QuantizedInference(Inference):
         if self._dense is None:
             graph.add("DequantizeLinear", np.float32(step), zero)
         else:
-            weight, scales, bias = self._quantize(self._dense, x.mean(0).permute(1, 2, 0).flatten())
+            mean_input = x.mean(0).permute(1, 2, 0).flatten()
+            weight, scales, bias = self._quantize(self._dense.weight, self._dense.bias, mean_input)
             graph.add(
                 "MatMulIntegerToFloat",
                 *(weight.T, np.float32(step), scales, zero, np.zeros(len(scales), np.int8), bias),
                 domain="com.microsoft",
             )
-        return graph.session(shape)
+        return graph.session(["batch", *self._input_shape[1:]])
 
-    def _quantize(self, layer: nn.Module, mean_input: Tensor) -> tuple[np.ndarray, ...]:
+    def _quantize(self, full: Tensor, bias: Any, mean_input: Tensor) -> tuple[np.ndarray, ...]:
         """Integer weights, each output's scale, and a bias that undoes the mean rounding error."""
-        weight = layer.weight.flatten(1)
+        weight = full.flatten(1)
         low, high = weight.amin(1), weight.amax(1)
         scales = torch.maximum(-low, high).clamp(min=1e-6) / self._weight_limit
         rounded = (weight / scales[:, None]).round_()
-        bias = layer.bias + weight @ mean_input - scales * (rounded @ mean_input)
-        integers = rounded.to(torch.int8).reshape(layer.weight.shape)
+        bias = bias + weight @ mean_input - scales * (rounded @ mean_input)
+        integers = rounded.to(torch.int8).reshape(full.shape)
         return integers.numpy(), scales.numpy(), bias.numpy()
 
 

@@ -18,7 +18,7 @@ class Input(nn.Module):
     centre: Tensor
     scale: Tensor
 
-    def __init__(self, spec: Spec, pool: tuple[int, int] = (1, 1)) -> None:
+    def __init__(self, spec: Spec, pool: tuple[int, int], normalize: bool) -> None:
         super().__init__()
         self.spec = spec
         self.shape = spec.input_shape
@@ -32,10 +32,13 @@ class Input(nn.Module):
             scale = torch.tensor(1 / spec.pixel_range)
         self.register_buffer("centre", centre)
         self.register_buffer("scale", scale)
+        self._as_is = len(spec.shape) == 1 and spec.dtype == "float32" and not normalize
         self._bytes = spec.kind != "vector" and spec.dtype == "uint8" and not spec.channels_last
 
     def forward(self, observations: Tensor) -> Tensor:
-        if self._bytes and observations.is_cpu and observations.dtype == torch.uint8:
+        if self._as_is:
+            return observations
+        if self._bytes and observations.is_cpu and not torch.jit.is_tracing():
             return self._in_one_pass(observations)
         x = self._arrange(observations)
         if x.is_cuda and x.dim() == 4 and torch.is_autocast_enabled("cuda"):

@@ -23,7 +23,7 @@ class QNetwork(nn.Module):
         support = torch.linspace(config.v_min, config.v_max, self.atoms)
         self.register_buffer("support", support, persistent=False)
 
-        self.input = Input(spec, pooling_for(config.network, spec.input_shape))
+        self.input = Input(spec, pooling_for(config.network, spec.input_shape), config.normalize)
         self.torso = make_torso(config.network, self.input.shape)
         with torch.no_grad():
             width = self.torso.eval()(torch.zeros(2, *self.input.shape))[0].numel()
@@ -78,7 +78,9 @@ class QNetwork(nn.Module):
     def load(self, weights: Weights) -> None:
         """For a network on the CPU. It copies through NumPy, as the arrays may be read-only."""
         state = self.state_dict()
-        if {k: v.shape for k, v in state.items()} != {k: v.shape for k, v in weights.arrays.items()}:
+        if {k: v.shape for k, v in state.items()} != {
+            k: v.shape for k, v in weights.arrays.items()
+        }:
             raise QfleetError("The weights do not fit the network. Has its code changed?")
         for name, tensor in state.items():
             tensor.numpy()[...] = weights.arrays[name]

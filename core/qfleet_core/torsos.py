@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from qfleet_core.config import Code
 from qfleet_core.errors import QfleetError
@@ -40,23 +41,24 @@ class ConvTorso(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
         for conv in self.convs:
-            x = (_with_more_channels(conv, x) if x.is_cuda else conv(x)).relu_()
+            x = functional.conv2d(*regroup(x, conv)) if x.is_cuda else conv(x)
+            x = x.relu_()
         return x.permute(0, 2, 3, 1)  # the order in memory, so flattening copies nothing
 
 
-def _with_more_channels(conv: Any, x: Tensor) -> Tensor:
-    """The same convolution, with a stride's worth of pixels read as the channels of one.
+def regroup(x: Tensor, conv: Any) -> tuple[Tensor, Tensor, Tensor, tuple, tuple]:
+    """Arguments for `conv2d` that equal `conv(x)`, with a stride's pixels as one pixel's channels.
 
-    Tensor cores need at least 8 channels. In channels-last memory the regrouping is free.
+    Tensor cores and integer kernels are slow on few channels. In channels-last memory it is free.
     """
-    down, across = conv.stride
-    if conv.in_channels >= 8 or across == 1 or x.shape[3] % across:
-        return conv(x)
-    x, weight = (
-        t.permute(0, 2, 3, 1).unflatten(2, (-1, across)).flatten(3).permute(0, 3, 1, 2)
-        for t in (x, conv.weight)
-    )
-    return nn.functional.conv2d(x, weight, conv.bias, (down, 1), conv.padding)
+    (down, across), weight = conv.stride, conv.weight
+    if conv.in_channels < 8 and x.shape[3] % across == 0:
+        x, weight = (
+            t.permute(0, 2, 3, 1).unflatten(2, (-1, across)).flatten(3).permute(0, 3, 1, 2)
+            for t in (x, weight)
+        )
+        across = 1
+    return x, weight, conv.bias, (down, across), conv.padding
 
 
 def pooling_for(network: Code, shape: tuple[int, ...]) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """One step of deep Q-learning. Every variant and every device runs this."""
 
 import copy
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -20,13 +21,15 @@ class DQN:
         self.online = QNetwork(config, spec).to(device)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         self.optimizer = make_optimizer(config, self.online.train())
-        self.bf16 = _use_bf16(config, spec, device)
+        self._precision: AbstractContextManager = nullcontext()
+        if _use_bf16(config, spec, device):
+            self._precision = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
         self._online_state = list(self.online.state_dict().values())
         self._target_state = list(self.target.state_dict().values())
 
     def update(self, batch: td.Batch) -> tuple[Tensor, Tensor]:
         """Returns the loss and the new priorities. Nothing here waits for the device."""
-        with torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+        with self._precision:
             losses, priorities = self.losses(batch)
         loss = (losses * batch.weight).mean()
         loss.backward()

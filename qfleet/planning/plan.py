@@ -138,7 +138,9 @@ def _place(config: Config, spec: Spec, hardware: Hardware) -> tuple[Config, int,
         return config, config.actors, config.actors
     if config.in_process:
         return config, 1, 1
-    spare = min(MAX_ACTORS, max(1, hardware.cores - (min(3, threads) if device == "cuda" else threads)))
+    spare = min(
+        MAX_ACTORS, max(1, hardware.cores - (min(3, threads) if device == "cuda" else threads))
+    )
     if config.samples_per_insert == "off":  # no one ever waits, so there is nothing to steer by
         return config, spare, spare
     return config, 1 if small or device == "cpu" else min(spare, 8), spare
