@@ -38,7 +38,7 @@ class Input(nn.Module):
     def forward(self, observations: Tensor) -> Tensor:
         if self._as_is:
             return observations
-        if self._bytes and observations.is_cpu and not torch.jit.is_tracing():
+        if self._bytes and observations.is_cpu and not torch.compiler.is_exporting():
             return self._in_one_pass(observations)
         x = self._arrange(observations)
         if x.is_cuda and x.dim() == 4 and torch.is_autocast_enabled("cuda"):
