@@ -11,6 +11,7 @@ from qfleet.coordination.signals import Interrupts
 from qfleet.coordination.tally import Tally
 from qfleet.fleet import ray_session
 from qfleet.fleet.base import Fleet
+from qfleet.monitoring.event_file import EventFile
 from qfleet.planning.plan import Plan
 from qfleet.progress import Progress
 from qfleet.run import Run
@@ -41,6 +42,7 @@ class Driver:
         tally = Tally(self.plan.config, past.status, self.started)
         tally.facts["actor_limit"] = self._actor_limit()
         scribe = Scribe(self.run, self.plan.config, tally)
+        scribe.on_record.append(EventFile(self.run.path).write)
         scribe.on_record += [self.callback] if self.callback else []
         with contextlib.ExitStack() as stack:
             interrupts = stack.enter_context(Interrupts())
@@ -68,7 +70,7 @@ class Driver:
     ) -> tuple[str, str]:
         with contextlib.ExitStack() as stack:
             stack.callback(scribe.finish_saving)
-            fleet = self._open_fleet(stack, tally)
+            fleet = self._open_fleet(stack, tally, scribe)
             stack.callback(fleet.close)
             interrupts.listen()
             replay = self.run.path / "replay"
@@ -80,7 +82,7 @@ class Driver:
             scribe.finish_saving()  # checkpoints lie in Ray's memory, which is about to go
             return ending
 
-    def _open_fleet(self, stack: contextlib.ExitStack, tally: Tally) -> Fleet:
+    def _open_fleet(self, stack: contextlib.ExitStack, tally: Tally, scribe: Scribe) -> Fleet:
         if self.plan.config.in_process:
             from qfleet.fleet.local import LocalFleet
 
@@ -90,7 +92,11 @@ class Driver:
         )
         tally.facts |= {"dashboard_url": session.dashboard_url, "token_path": session.token_path}
         from qfleet.fleet.ray_fleet import RayFleet
+        from qfleet.monitoring.ray_metrics import RayMetrics
 
+        publish = RayMetrics(self.run.path.name).publish
+        scribe.on_status.append(publish)
+        stack.callback(scribe.on_status.remove, publish)  # the last status comes after Ray's end
         return RayFleet(self.plan, session, self.run)
 
     def _actor_limit(self) -> int:
