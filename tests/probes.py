@@ -7,11 +7,15 @@ import numpy as np
 from gymnasium import spaces
 
 from qfleet.api import plan_only
+from qfleet_actors.envs.base import Outcome
 from qfleet_actors.envs.catalog import make_env
 from qfleet_actors.tape import Tape
+from qfleet_core.config import Config
 from qfleet_core.segment import Segment
+from qfleet_core.spec import Spec
 from qfleet_replay.draw import Draw
 from qfleet_replay.protocol import Drawn
+from qfleet_replay.shard import Shard
 
 
 class Numbered(gymnasium.Env):
@@ -165,3 +169,32 @@ def decode(segment, spec):
     out = np.empty((2, len(segment), *spec.shape), spec.dtype)
     segment.decode(spec, slice(None), np.arange(len(segment)), *out)
     return out
+
+
+NUMBERS = Spec("vector", (1,), "float32", actions=2)
+
+
+def numbers(first, count):
+    """A segment whose observations, and rewards, count up from `first`."""
+    tape = Tape(NUMBERS, gamma=1, n_step=1)
+    tape.begin(np.float32([first]))
+    for number in range(first, first + count):
+        tape.add(0, Outcome(np.float32([number + 1]), 0, number, False, False), 0, 0)
+    return Segment.join([tape.cut(count)[:2]])
+
+
+def numbers_in(segment):
+    before, after = decode(segment, NUMBERS)[..., 0]
+    np.testing.assert_array_equal([before, after - 1], [segment.rows["reward"]] * 2)
+    return before.astype(int)
+
+
+def make_shard(port, seed=0, folder=None, **settings):
+    config = Config(env="", **{"replay": "prioritized", "samples_per_insert": "off"} | settings)
+    return Shard(config, NUMBERS, port, np.random.default_rng(seed), folder=folder)
+
+
+def serve(*shards):
+    for shard in shards:
+        while shard.step() is None:
+            pass

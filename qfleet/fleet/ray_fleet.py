@@ -66,7 +66,7 @@ class RayFleet:
                 self._unplaced.append(launch)
                 return
         elif launch.kind == "learner":
-            near = self._last_node.get("learner", self._home)
+            near = self._last_node.get("learner") or self._node_for_a_cpu_learner()
         if near:
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(near, soft=True)
         if not self._private:
@@ -77,6 +77,11 @@ class RayFleet:
         host = HOSTS[launch.kind].options(name=launch.name, namespace=namespace, **options)
         hosted = self._hosted[launch.name] = _Hosted(launch, host.remote(launch.name))
         hosted.calls.append(hosted.handle.node.remote())
+
+    def _node_for_a_cpu_learner(self) -> str:
+        """The driver's, unless that offers no CPUs, as heads that are not meant for work do."""
+        cpus = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in ray.nodes() if n["Alive"]}
+        return str(self._home if cpus.get(self._home) else max(cpus, key=cpus.__getitem__))
 
     def drop(self, name: str) -> None:
         self._remove([self._hosted[name]])

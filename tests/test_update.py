@@ -1,0 +1,175 @@
+"""The update against values worked out by hand. The decoys are large, so a mix-up shows."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from qfleet import td
+from qfleet_core.config import Config
+from qfleet_core.layers import Input, NoisyLinear
+from qfleet_core.spec import Spec
+from qfleet_core.torsos import regroup
+from qfleet_learner.optimizers import make_optimizer
+from qfleet_learner.update import DQN
+
+BEFORE, AFTER = torch.eye(2)[:1], torch.eye(2)[1:]
+
+
+def tabular(online, target, **settings):
+    """Networks that are tables: [state][action], or [state][action][atom]."""
+    spec = Spec("vector", (2,), "float32", actions=2)
+    dqn = DQN(Config(env="", hidden=(), **settings), spec, torch.device("cpu"))
+    for network, table in ((dqn.online, online), (dqn.target, target)):
+        network.head.weight.data.copy_(torch.tensor(table).flatten(1).T)
+        network.head.bias.data.zero_()
+    return dqn
+
+
+def batch(reward=1.0, discount=0.5, weight=1.0):
+    r_t, discount_t, weights = torch.tensor([[reward], [discount], [weight]])
+    return td.Batch(BEFORE, torch.tensor([1]), r_t, discount_t, AFTER, weights)
+
+
+ONLINE, TARGET = [[900.0, 2.0], [70.0, 50.0]], [[-900.0, -800.0], [4.0, 10.0]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "discount", "loss", "priority"),
+    [
+        ({"loss": "mse"}, 0.5, 16, 4),  # y = 1 + 10 / 2
+        ({"loss": "huber"}, 0.5, 3.5, 4),
+        ({"loss": "huber"}, 0.15, 0.125, 0.5),
+        ({"loss": "mse"}, 0.0, 1, 1),  # a terminal: y = 1
+        ({"loss": "mse", "double": True}, 0.25, 0, 0),  # y = 1 + 4 / 4
+        ({"loss": "mse", "target": "off"}, 0.5, 34**2, 34),  # y = 1 + 70 / 2
+    ],
+)
+def test_scalar_losses(settings, discount, loss, priority):
+    losses, priorities = tabular(ONLINE, TARGET, **settings).losses(batch(discount=discount))
+    assert (losses.item(), priorities.item()) == pytest.approx((loss, priority))
+
+
+@pytest.mark.parametrize(
+    ("double", "wanted"), [(False, [0, 0.4, 0.6]), (True, [0.3, 0.625, 0.075])]
+)
+def test_c51_loss(double, wanted):
+    # Atoms 0, 2, 4 move to 0.5 + z * 0.875 = 0.5, 2.25, 4.
+    sure_low, sure_high, predicted = [0.0, -99, -99], [-99, -99, 0.0], [0.2, 0.3, 0.5]
+    online = [[sure_low, np.log(predicted).tolist()], [sure_high, sure_low]]
+    low = [math.log(0.4), math.log(0.6), -99]  # gives 0.3, 0.1 + 0.525, 0.075
+    high = [-99, math.log(16 / 35), math.log(19 / 35)]  # gives 0, 0.4, 0.6
+    settings = {"distribution": "c51", "atoms": 3, "v_min": 0, "v_max": 4, "double": double}
+    dqn = tabular(online, [[sure_high, sure_high], [low, high]], **settings)
+    kl = sum(w * math.log(w / p) for w, p in zip(wanted, predicted, strict=True) if w)
+    assert dqn.losses(batch(0.5, 0.875))[0].item() == pytest.approx(kl, rel=1e-4)
+
+
+def test_the_c51_projection_keeps_all_mass_on_an_atom_and_past_the_ends():
+    p_t, support = torch.tensor([[0.2, 0.3, 0.5]] * 3), torch.tensor([-1.0, 0, 1])
+    target = td.categorical_target(
+        torch.tensor([0.0, 50, 0]), torch.tensor([1.0, 1, 0]), p_t, support
+    )
+    torch.testing.assert_close(target, torch.tensor([[0.2, 0.3, 0.5], [0, 0, 1], [0, 1, 0]]))
+
+
+def test_quantile_loss():
+    online = [[[900.0, 900.0], [1.5, 5.0]], [[70.0, 70.0], [0.0, 0.0]]]
+    target = [[[-900.0, -900.0]] * 2, [[-40.0, 30.0], [2.0, 6.0]]]  # y = 2, 4
+    losses, priorities = tabular(online, target, distribution="quantile", atoms=2).losses(batch())
+    low = 0.25 * (0.125 + 2.0) / 2  # 1.5 is under both, at level 1/4
+    high = (1 - 0.75) * (2.5 + 0.5) / 2  # 5 is over both, at level 3/4
+    assert (losses.item(), priorities.item()) == pytest.approx((low + high, 0.25))
+
+
+def test_only_the_action_taken_moves_and_by_its_importance_weight():
+    dqn = tabular(ONLINE, TARGET, loss="mse", optimizer="sgd", lr=0.01, target="off")
+    dqn.update(batch(weight=0.5))
+    moved = dqn.online.head.weight.T - torch.tensor(ONLINE)
+    torch.testing.assert_close(moved, torch.tensor([[0, 0.01 * 0.5 * 2 * 34], [0, 0]]))
+
+
+def test_the_target_starts_equal_and_is_copied_every_c_updates():
+    spec = Spec("vector", (2,), "float32", actions=2)
+    dqn, equal = DQN(Config(env="", target_every=3), spec, torch.device("cpu")), []
+    for updates in range(1, 8):
+        equal.append(torch.equal(dqn.online(AFTER), dqn.target(AFTER)))
+        dqn.update(batch())
+        dqn.after_update(updates)
+    assert equal == [True, False, False, True, False, False, True]
+
+
+def test_polyak_averaging():
+    dqn = tabular(ONLINE, TARGET, target="polyak", tau=0.1)
+    dqn.update(batch())
+    expected = 0.9 * torch.tensor(TARGET) + 0.1 * dqn.online.head.weight.T
+    torch.testing.assert_close(dqn.target.head.weight.T, expected)
+
+
+def test_duelling_subtracts_the_mean_advantage():
+    table = [[10.0, 1.0, 5.0], [0.0, 0.0, 0.0]]
+    assert tabular(table, table, dueling=True).online(BEFORE).tolist() == [[8, 12]]
+
+
+def descend(optimizer, layer, gradients):
+    for gradient in gradients:
+        layer.weight.grad = torch.tensor([gradient])
+        optimizer.step()
+    return layer.weight.detach()[0].tolist()
+
+
+def from_zero(**settings):
+    layer = nn.Linear(2, 1, bias=False)
+    nn.init.zeros_(layer.weight)
+    return make_optimizer(Config(env="", **settings), layer), layer
+
+
+@pytest.mark.parametrize(("kind", "variance"), [("rmsprop", 4), ("centered_rmsprop", 4 - 1)])
+def test_rmsprop_adds_epsilon_inside_the_root(kind, variance):
+    optimizer, layer = from_zero(optimizer=kind, lr=0.1, rmsprop_decay=0.75, optimizer_eps=5)
+    assert descend(optimizer, layer, [[4.0, 0.0]]) == pytest.approx(
+        [-0.4 / (variance + 5) ** 0.5, 0]
+    )
+
+
+def test_adam_equals_torchs():
+    gradients = np.random.default_rng(0).normal(size=(20, 2)).tolist()
+    ours, theirs = from_zero(lr=0.1, optimizer_eps=0.01), from_zero()[1]
+    reference = torch.optim.Adam(theirs.parameters(), 0.1, eps=0.01)
+    assert descend(*ours, gradients) == pytest.approx(
+        descend(reference, theirs, gradients), rel=1e-5
+    )
+
+
+def test_only_long_gradients_are_clipped():
+    optimizer, layer = from_zero(optimizer="sgd", lr=1, max_grad_norm=5)
+    assert descend(optimizer, layer, [[30.0, 40.0], [0.5, 0.0]]) == pytest.approx([-3.5, -4])
+
+
+def test_noise_has_the_factorised_spread_and_can_be_turned_off():
+    torch.manual_seed(0)
+    layer, x = NoisyLinear(4, 1, sigma=0.5), torch.ones(100_000, 4)
+    noisy = layer(x)
+    layer.noisy = False
+    power = math.sqrt(2 / math.pi)  # E[f(noise)^2] = E|noise|
+    assert (noisy - layer(x)).var().item() == pytest.approx(
+        0.25**2 * power * (4 * power + 1), rel=0.03
+    )
+    assert layer(x).std() < 1e-6
+
+
+@pytest.mark.parametrize(("shape", "pool"), [((4, 84, 84), (2, 2)), ((3, 31, 50), (1, 3))])
+def test_the_one_pass_input_equals_torchs(shape, pool):
+    layer = Input(Spec("image", shape, "uint8", 2, pixel_range=255), pool, normalize=True)
+    images = torch.randint(256, (5, *shape), dtype=torch.uint8)
+    layer.fit(images)
+    pooled = nn.functional.avg_pool2d(images.float(), pool)
+    torch.testing.assert_close(layer(images), (pooled - pooled.median(0).values) * layer.scale)
+
+
+@pytest.mark.parametrize(("kernel", "stride", "width"), [(8, 4, 84), (4, 2, 42), (4, 2, 41)])
+def test_regrouping_pixels_leaves_a_convolution_as_it_is(kernel, stride, width):
+    conv, x = nn.Conv2d(4, 16, kernel, stride), torch.randn(2, 4, 30, width)
+    torch.testing.assert_close(nn.functional.conv2d(*regroup(x, conv)), conv(x), atol=1e-4, rtol=0)
