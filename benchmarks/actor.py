@@ -23,7 +23,7 @@ _TURN_STEPS = 1024
 
 
 class RealActor:
-    """Nature network, first priorities, compression and sending, with new weights always on offer."""
+    """Nature network, first priorities, compression and sending; new weights are on offer."""
 
     def __init__(self, config: Config, servers: list[rig.ShardProcess], index: int = 0) -> None:
         torch.set_num_threads(1)

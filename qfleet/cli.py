@@ -181,6 +181,10 @@ def _stop(options: argparse.Namespace) -> None:
 def _eval(options: argparse.Namespace) -> None:
     """Play a run's policy and print its score."""
     Run(options.run).about()  # a wrong folder shows before the slow imports
+    if options.video:
+        from qfleet.results import destination, encoder
+
+        destination.require_destination(Path(options.video), *encoder.SUFFIXES)
     import torch
 
     from qfleet.policy import load_policy
@@ -204,6 +208,7 @@ def _eval(options: argparse.Namespace) -> None:
         from qfleet.results.video import write_video
 
         write_video(policy, config, Path(options.video))
+        print(f"Wrote {options.video}", file=sys.stderr if options.json else sys.stdout)
 
 
 def _report(options: argparse.Namespace) -> None:

@@ -17,7 +17,8 @@ from qfleet.run import Run
 from qfleet_actors.envs.batch import EnvBatch
 from qfleet_actors.envs.catalog import make_env
 from qfleet_actors.envs.gym import GymEnv, as_frame
-from qfleet_actors.evaluator import MAX_ENVS, Scores, play
+from qfleet_actors.evaluator import MAX_ENVS, play
+from qfleet_actors.scores import Scores
 from qfleet_core.config import Code, Config
 from qfleet_core.network import QNetwork
 from qfleet_core.spec import Spec
@@ -28,12 +29,12 @@ class Policy:
         self.network = network
         self.spec = network.input.spec
         self.updates = updates
-        self._settings = settings
+        self.settings = settings
 
     @cached_property
     def config(self) -> Config:
         """The run's settings, with all that it takes to make its environment."""
-        return record.restore(self._settings, needed=("env", "env_args"))
+        return record.restore(self.settings, needed=("env", "env_args"))
 
     def q_values(self, observation: Any) -> np.ndarray:
         """One value for each action, for one observation as the environment gives it."""

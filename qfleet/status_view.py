@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from qfleet.run import LIVE
+
 _UNITS = {"actor": "steps", "shard": "samples", "learner": "updates", "evaluator": "steps"}
 _MAX_ACTORS_LISTED = 12
 
@@ -17,12 +19,21 @@ def figure(value: float | None) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _rate(status: dict[str, Any], counter: str) -> str:
+    rate = f" ({status[f'{counter}_per_second']:,.0f}/s)" if status["state"] in LIVE else ""
+    return f"{status[counter]:,}{rate}"
+
+
 def one_line(status: dict[str, Any]) -> str:
     return "  ".join(
         [
             clock(status["wall_seconds"]),
-            f"steps {status['steps']:,} ({status['steps_per_second']:,.0f}/s)",
-            f"updates {status['updates']:,} ({status['updates_per_second']:,.0f}/s)",
+            f"steps {_rate(status, 'steps')}",
+            f"updates {_rate(status, 'updates')}",
             f"score {figure(status['train_score'])}",
             f"eval {figure(status['eval_score'])}",
             f"max Q {figure(status['mean_max_q'])}",
@@ -35,22 +46,22 @@ def summary(status: dict[str, Any]) -> list[str]:
     rows = {
         s["state"]: f"{clock(s['wall_seconds'])}  {s['reason'] or ''}".rstrip(),
         "score": f"{figure(s['train_score'])} in training, {figure(s['eval_score'])} in evaluation",
-        "steps": f"{s['steps']:,} ({s['steps_per_second']:,.0f}/s), {s['episodes']:,} episodes, "
-        f"epsilon {figure(s['epsilon'])}",
-        "updates": f"{s['updates']:,} ({s['updates_per_second']:,.0f}/s), "
+        "steps": f"{_rate(s, 'steps')}, {s['episodes']:,} episodes, epsilon {figure(s['epsilon'])}",
+        "updates": f"{_rate(s, 'updates')}, "
         f"loss {figure(s['loss'])}, mean max Q {figure(s['mean_max_q'])}",
         "replay": f"{s['replay_size']:,} transitions in {s['replay_bytes'] / 1e6:,.1f} MB, "
         f"{figure(s['samples_per_insert'])} samples an insert",
         "bottleneck": f"{s['bottleneck']}: {s['advice']}" if s["bottleneck"] else s["advice"],
     }
-    if s["dashboard_url"] and s["state"] in ("starting", "running"):
+    if s["dashboard_url"] and s["state"] in LIVE:
         rows["dashboard"] = dashboard(s)
     return [f"{name:<11}{text}" for name, text in rows.items()]
 
 
 def dashboard(status: dict[str, Any]) -> str:
     token = status.get("token_path")
-    return f"{status['dashboard_url']}" + (f" (its token is in {token})" if token else "")
+    hint = f"its token is in {token}" if token else "it takes your Ray token"
+    return f"{status['dashboard_url']} ({hint})"
 
 
 def full(status: dict[str, Any]) -> list[str]:
@@ -76,8 +87,9 @@ def evaluation(facts: dict[str, Any]) -> list[str]:
     scores = facts["scores"]
     protocol = f", {facts['protocol']} protocol" if facts["protocol"] else ""
     lines = [
-        f"Mean score {figure(facts['mean'])} over {len(scores)} episodes (standard deviation "
-        f"{figure(facts['std'])}, from {figure(min(scores))} to {figure(max(scores))}).",
+        f"Mean score {figure(facts['mean'])} over {count(len(scores), 'episode')} "
+        f"(standard deviation {figure(facts['std'])}, "
+        f"from {figure(min(scores))} to {figure(max(scores))}).",
         f"Weights of update {facts['updates']:,}, epsilon {facts['epsilon']:g}{protocol}.",
     ]
     if facts["capped"]:

@@ -50,7 +50,9 @@ class Namespace:
 class Network:
     def __init__(self):
         self._switch = Namespace(own_pids=False)
-        self._switch.shell(f"ip link add br up type bridge; ip addr add {SUBNET}.254/24 dev br")
+        self._switch.shell(
+            f"ip link add name lan up type bridge; ip addr add {SUBNET}.254/24 dev lan"
+        )
         self._hosts = []
 
     def __enter__(self):
@@ -66,7 +68,7 @@ class Network:
         self._hosts.append(host)
         host.port, host.ip = f"port{len(self._hosts)}", f"{SUBNET}.{len(self._hosts)}"
         self._switch.shell(
-            f"ip link add {host.port} up master br type veth peer name eth0 netns {host.pid}"
+            f"ip link add name {host.port} up master lan type veth peer name eth0 netns {host.pid}"
         )
         host.shell(
             f"ip addr add {host.ip}/24 dev eth0; ip link set eth0 up;"
@@ -87,7 +89,7 @@ class Network:
         self._switch.shell(f"ip link set {host.port} nomaster")
 
     def mend(self, host):
-        self._switch.shell(f"ip link set {host.port} master br")
+        self._switch.shell(f"ip link set {host.port} master lan")
 
     def packets_from(self, host):
         line = next(x for x in host.shell("cat /proc/net/dev").splitlines() if "eth0:" in x)

@@ -72,9 +72,9 @@ class PixelCatch(gymnasium.Env):
 
     action_space = spaces.Discrete(3)
 
-    def __init__(self, cell=5):
+    def __init__(self, cell=1):
         self.cell = cell
-        self.observation_space = spaces.Box(0, 255, (1, 4 * cell, 4 * cell), np.uint8)
+        self.observation_space = spaces.Box(0, 255, (1, 5 * cell, 5 * cell), np.uint8)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -88,7 +88,7 @@ class PixelCatch(gymnasium.Env):
         return self.observe(), over * (1.0 if self.ball == self.paddle else -1.0), over, False, {}
 
     def observe(self):
-        grid = np.zeros((1, 4, 4), np.uint8)
+        grid = np.zeros((1, 5, 5), np.uint8)
         grid[0, self.row, self.ball], grid[0, 3, self.paddle] = 255, 160
         return grid.repeat(self.cell, 1).repeat(self.cell, 2)
 

@@ -7,7 +7,8 @@ from probes import plan_for
 from qfleet import QfleetError
 from qfleet_actors.envs.batch import EnvBatch
 from qfleet_actors.envs.catalog import find_game, make_env
-from qfleet_actors.evaluator import Scores, play
+from qfleet_actors.evaluator import play
+from qfleet_actors.scores import Scores
 from qfleet_core.config import Config
 
 

@@ -51,11 +51,12 @@ def value_iteration(gamma):
 
 def test_q_values_match_value_iteration(train):
     def error(**settings):
-        exploring = {"epsilon_final": 1, "steps": 10_000, "target_every": 25, "hidden": (128,)}
-        policy = qfleet.load_policy(train(Cliff, **PLAIN | exploring | {"lr": 5e-3} | settings))
+        table = {"hidden": (), "optimizer": "sgd", "lr": 1.5, "target_every": 25}
+        run = train(Cliff, steps=16_000, epsilon_final=1, **PLAIN | table | settings)
+        policy = qfleet.load_policy(run)
         return np.abs([policy.q_values(state) for state in range(37)] - value_iteration(0.9)).max()
 
-    assert error() < 0.03
+    assert error() < 0.001
     assert error(n_step=3) > 1  # uncorrected returns of a random policy fall off the cliff
 
 
@@ -71,9 +72,7 @@ SHORTENED = {
 
 @pytest.mark.parametrize("preset", SHORTENED)
 def test_each_atari_preset_learns_a_pixel_game(train, preset):
-    run = train(
-        PixelCatch, preset=preset, steps=4000, env_args={"cell": 2}, **SHORT | SHORTENED[preset]
-    )
+    run = train(PixelCatch, preset=preset, steps=4000, **SHORT | SHORTENED[preset])
     assert qfleet.load_policy(run).evaluate(100, epsilon=0, seed=0).mean > 0.7  # chance gets -0.5
 
 
@@ -117,7 +116,7 @@ def test_without_a_replay_each_step_is_one_update(train):
 
 
 def test_a_run_ends_on_weights_that_met_the_score_twice(train):
-    run = train(PixelCatch, env_args={"cell": 2}, until_score=0.9, steps=50_000, eval_share=1)
+    run = train(PixelCatch, until_score=0.9, steps=50_000, eval_share=1)
     *_, first, second = [record for record in run.metrics() if record["kind"] == "eval"]
     assert run.status()["solved"]
     assert min(first["eval_score"], second["eval_score"]) >= 0.9

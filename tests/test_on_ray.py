@@ -41,7 +41,7 @@ def test_a_run_has_its_roles_on_ray_keeps_to_itself_and_stops_on_ctrl_c(tmp_path
     with Network() as network:
         host = network.add_host()
         with Live(out, *train, "--out", out, prefix=host.prefix, env=env) as live:
-            status = live.until(lambda s: s["updates"] > 5)
+            status = live.until(lambda s: s["updates"] > 5 and all(r["pid"] for r in s["roles"]))
             roles = {role["name"]: psutil.Process(role["pid"]) for role in status["roles"]}
             assert len({process.pid for process in roles.values()}) == 6  # five, and the evaluator
             for name, process in roles.items():
@@ -68,7 +68,13 @@ def test_a_run_has_its_roles_on_ray_keeps_to_itself_and_stops_on_ctrl_c(tmp_path
 
 def test_roles_come_back_the_fleet_scales_and_a_killed_run_resumes(tmp_path):
     out = tmp_path / "run"
-    settings = ("exploration=ladder", "checkpoint_every=2", "hidden=16", "warmup=500")
+    settings = (
+        "exploration=ladder",
+        "checkpoint_every=2",
+        "hidden=16",
+        "warmup=500",
+        "batch_size=256",
+    )
     train = ("train", "CartPole-v1", "--shards", "2", "--actors", "1", "--samples-per-insert", "8")
     with Live(out, *train, "--out", out, *ENDLESS, *settings) as live:
         live.until(lambda s: s["updates"] > 500 and Checkpoints(live.run).periodic())

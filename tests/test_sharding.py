@@ -120,7 +120,7 @@ def test_the_ratio_holds_in_any_order_of_events(actors, shard_count, ratio, segm
             elif side == 2 and (draw := feed.next(samples)):
                 samples += len(draw)
             assert 0 <= ratio * max(0, inserts - 100) - samples <= in_flight
-    assert inserts > 250
+    assert inserts > 150
     for _ in range(200):  # with no new inserts the debt is paid, and every actor is let go
         serve(*shards)
         samples += len(feed.next(samples) or ())

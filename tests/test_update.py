@@ -18,7 +18,7 @@ from qfleet_learner.update import DQN
 BEFORE, AFTER = torch.eye(2)[:1], torch.eye(2)[1:]
 
 
-def tabular(online, target, **settings):
+def tabular(online, target, /, **settings):
     """Networks that are tables: [state][action], or [state][action][atom]."""
     spec = Spec("vector", (2,), "float32", actions=2)
     dqn = DQN(Config(env="", hidden=(), **settings), spec, torch.device("cpu"))

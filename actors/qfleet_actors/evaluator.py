@@ -1,40 +1,20 @@
 """Evaluation: whole games, true scores, full-precision weights and no noise."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from qfleet_actors import exploration
 from qfleet_actors.envs.batch import EnvBatch, require_finite
 from qfleet_actors.inference import Inference
+from qfleet_actors.scores import Evaluation, Scores
 from qfleet_core.config import Config
 from qfleet_core.network import QNetwork
 from qfleet_core.roles import Directive, Report, Weights
 
 MAX_ENVS = 10
 _MIN_GAP_STEPS = 2000
-
-
-@dataclass
-class Scores:
-    scores: list[float] = field(default_factory=list)
-    capped: int = 0  # episodes cut off at `eval_max_steps`
-    steps: int = 0
-
-    @property
-    def mean(self) -> float:
-        return statistics.fmean(self.scores)
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    result: Scores
-    weights: Weights
-    fleet_steps: int  # when the weights were taken
-    solved: bool  # these weights have now met `until_score` twice
 
 
 def play(
@@ -87,6 +67,7 @@ class Evaluator:
         self._work: Iterator[np.ndarray] | None = None
         self._due = 0
         self._steps = 0
+        self._gauges: dict[str, float] = {}
         self._evaluations: list[Evaluation] = []
 
     def offer(self, weights: Weights) -> None:
@@ -118,6 +99,7 @@ class Evaluator:
         for confirming in (False, True):
             result = Scores()
             yield from play(self._envs, self._q_values, config, self._rng, result)
+            self._gauges["score"] = result.mean
             passed = config.until_score is not None and result.mean >= config.until_score
             self._evaluations.append(
                 Evaluation(result, weights, fleet_steps, passed and confirming)
@@ -135,7 +117,7 @@ class Evaluator:
         evaluations, self._evaluations = self._evaluations, []
         known = self._directive
         done = known.finish and self._work is None and self._version == known.updates
-        return Report({"eval_steps": self._steps}, {}, evaluations, done)
+        return Report({"eval_steps": self._steps}, dict(self._gauges), evaluations, done)
 
     def close(self) -> None:
         self._envs.close()

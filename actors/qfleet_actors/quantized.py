@@ -31,9 +31,9 @@ class QuantizedInference(Inference):
     def __init__(self, network: QNetwork) -> None:
         super().__init__(network)
         assert isinstance(network.torso, ConvTorso)
-        self._convs: list[nn.Conv2d] = list(network.torso.convs)
+        self._convs: list[Any] = list(network.torso.convs)
         plain = len(network.dense) > 0 and type(network.dense[0]) is nn.Linear  # not noisy
-        self._dense = network.dense[0] if plain else None
+        self._dense: Any = network.dense[0] if plain else None
         self._rest = network.dense[int(plain) :]
         self._peaks = np.zeros(len(self._convs))
         self._session: onnxruntime.InferenceSession | None = None
@@ -114,7 +114,7 @@ class _Graph:
         self._constants: list = []
         self._last = "x"
 
-    def add(self, operator: str, *constants: object, **attributes: object) -> None:
+    def add(self, operator: str, *constants: object, **attributes: Any) -> None:
         output = f"{operator}{len(self._nodes)}"
         names = [f"{output}.{i}" for i in range(len(constants))]
         self._constants += map(numpy_helper.from_array, map(np.asarray, constants), names)

@@ -67,6 +67,8 @@ def _source_of(module: ModuleType) -> str:
 def _import_file(file: Path) -> ModuleType:
     if not file.is_file():
         raise QfleetError(f"There is no file {file}.")
+    if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):
+        return sys.modules[file.stem]
     # The hash keeps two files of one name, or one named like a library, apart.
     name = f"user_file_{hashlib.sha256(bytes(file) + file.read_bytes()).hexdigest()[:12]}"
     if name not in sys.modules:

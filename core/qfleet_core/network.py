@@ -44,7 +44,7 @@ class QNetwork(nn.Module):
         return self.expectation(self.outputs(self.input(observations)))
 
     def outputs(self, x: Tensor) -> Tensor:
-        """From `input`: Q-values [batch, actions], or logits or quantiles [batch, actions, atoms]."""
+        """From `input`: Q-values [batch, actions], or a distribution [batch, actions, atoms]."""
         return self.read_out(self.dense(self.torso(x).flatten(1)))
 
     def read_out(self, features: Tensor) -> Tensor:

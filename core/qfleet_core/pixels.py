@@ -20,7 +20,7 @@ def pixel_kernel(shape: tuple[int, ...], pool: tuple[int, int]) -> Callable[...,
 
     @njit(cache=True, nogil=True, fastmath={"contract"})
     def kernel(images: np.ndarray, centre: np.ndarray, scale: float, out: np.ndarray) -> None:
-        """[batch, C * H * W] bytes -> [batch, h * w * C] floats. `centre` is laid out like `out`."""
+        """[batch, C * H * W] bytes -> [batch, h * w * C] floats. `centre` is [h * w * C] too."""
         gain, share = np.float32(scale), np.float32(1 / (down * across))
         for i in range(len(images)):
             for y in range(height):

@@ -68,6 +68,11 @@ class Segment:
         _check(self.rows, frames, spec.stack, spec.frame_bytes, spec.actions)
 
 
+def load_kernels() -> None:
+    """Numba's first call takes a third of a second. Roles can pay that side by side, up front."""
+    codec.encode(np.zeros((1, 1), np.uint8), 0)
+
+
 @njit(cache=True, nogil=True)
 def _decode(
     rows: np.ndarray,

@@ -36,7 +36,7 @@ class ConvTorso(nn.Module):
             kernels, strides, pads, sides = zip(*fitted, strict=True)
             self.convs.append(nn.Conv2d(channels, outputs, kernels, strides, pads))
             channels = outputs
-        self.to(memory_format=torch.channels_last)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)

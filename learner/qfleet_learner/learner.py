@@ -19,8 +19,8 @@ from qfleet_learner.update import DQN
 from qfleet_replay.draw import Draw
 from qfleet_replay.reader import Reader
 
-_PROBE_STATES = 256
-_PROBE_BYTES = 2**23
+_WARM_STATES, _WARM_BYTES = 512, 2**23  # drawn to fit the input layer
+_PROBE_BYTES = 2**20  # of those, kept as the probe
 _PROBE_SECONDS = 2.0
 _BROADCAST_SHARE = 0.05  # of the learner's time, at most
 
@@ -95,16 +95,17 @@ class Learner:
             if self._directive.finish and reader.complete:
                 return self._finish()
         elif reader.complete and not reader.on_order:
-            fits = _PROBE_BYTES // (self._spec.stack * self._spec.frame_bytes)
-            reader.order(min(_PROBE_STATES, max(16, fits)))
+            fits = _WARM_BYTES // (self._spec.stack * self._spec.frame_bytes)
+            reader.order(min(_WARM_STATES, max(16, fits)))
         return self._feed.waiting_for()
 
     def _take_probe(self, draw: Draw) -> None:
         states = np.empty((2, len(draw), *self._spec.shape), self._spec.dtype)
         draw.decode(self._spec, 0, *states)
-        self._probe = torch.tensor(states[0], device=self._dqn.device)
+        seen = torch.from_numpy(states[0]).to(self._dqn.device)
+        self._probe = seen[: max(16, _PROBE_BYTES // states[0, 0].nbytes)].clone()
         if self._config.normalize:
-            self._dqn.online.input.fit(self._probe)
+            self._dqn.online.input.fit(seen)
             self._dqn.sync_target()
 
     def _beta(self) -> float:

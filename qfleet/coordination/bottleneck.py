@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from qfleet.coordination.member import Member
+from qfleet.status_view import count
 
 _STAGES = {"actor": "actors", "shard": "replay", "learner": "learner"}
 _SILENT_SECONDS = 5.0
@@ -40,7 +41,7 @@ def diagnose(
     if for_actors > _NOTABLE:
         more = max(1, math.ceil(_needed(learner, playing)) - len(playing))
         waits = f"the learner waits {for_actors:.0%} of the time"
-        return Diagnosis("actors", f"{waits}: add about {more} actor{'s' * (more > 1)}")
+        return Diagnosis("actors", f"{waits}: add about {count(more, 'actor')}")
     if not paced:
         return Diagnosis("learner", "no ratio is set and the learner is busy: actors run free")
     waits = f"the actors wait {_asleep(playing):.0%} of the time"
@@ -57,12 +58,12 @@ def _diagnose_turns(members: Sequence[Member]) -> Diagnosis:
 
 def right_size(learner: Member, actors: Sequence[Member], limit: int) -> int:
     """Grow while the learner starves and shrink while actors sleep, with a dead band between."""
-    count = len(actors)
+    now = len(actors)
     if learner.waiting("actors") > 0.1 and _asleep(actors) < 0.3:
-        return max(count, min(limit, 4 * count, math.ceil(1.1 * _needed(learner, actors))))
+        return max(now, min(limit, 4 * now, math.ceil(1.1 * _needed(learner, actors))))
     if learner.waiting("actors") < 0.05 and _asleep(actors) > 0.5:
-        return max(1, min(count, math.ceil(1.4 * count * (1 - _asleep(actors)))))
-    return count
+        return max(1, min(now, math.ceil(1.4 * now * (1 - _asleep(actors)))))
+    return now
 
 
 def _needed(learner: Member, actors: Sequence[Member]) -> float:

@@ -13,7 +13,7 @@ from qfleet.planning.plan import Plan
 from qfleet.run import Run
 
 _STEER_SECONDS = 0.1
-_PATIENCE_SECONDS = 10.0  # for actors, shards and the last evaluation
+_PATIENCE_SECONDS = 15.0  # for actors, shards and the last evaluation
 _LEARNER_PATIENCE_SECONDS = 60.0
 
 
@@ -92,10 +92,8 @@ class Coordinator:
 
     def _essentials(self) -> list[Member]:
         """On a cluster a run goes ahead while some of its actors still wait for a node."""
-        members = list(self._tally.members.values())
-        if self._plan.hardware.cluster:
-            return [member for member in members if member.kind in ("learner", "shard")]
-        return members
+        kinds = ("learner", "shard", *["actor"] * (not self._plan.hardware.cluster))
+        return [member for member in self._tally.members.values() if member.kind in kinds]
 
     def _measured(self) -> bool:
         """Whether the waiting times describe the fleet as it is now."""
@@ -116,6 +114,7 @@ class Coordinator:
         if not self._until(lambda: learner.done, _LEARNER_PATIENCE_SECONDS):
             self._scribe.event("The learner does not answer. Its last checkpoint stands.")
         if not (tally.facts["solved"] or self._stopping()):
+            roster.start_evaluator()
             for evaluator in tally.of_kind("evaluator"):
                 evaluator.finish = True
         self._finish(tally.of_kind("shard"), _PATIENCE_SECONDS)

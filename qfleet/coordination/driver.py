@@ -15,7 +15,6 @@ from qfleet.monitoring.event_file import EventFile
 from qfleet.planning.plan import Plan
 from qfleet.progress import Progress
 from qfleet.run import Run
-from qfleet_core.config import MAX_ACTORS
 from qfleet_core.errors import QfleetError
 from qfleet_learner.checkpoint import Checkpoint
 
@@ -40,7 +39,6 @@ class Driver:
 
     def drive(self, past: Past) -> None:
         tally = Tally(self.plan.config, past.status, self.started)
-        tally.facts["actor_limit"] = self._actor_limit()
         scribe = Scribe(self.run, self.plan.config, tally)
         scribe.on_record.append(EventFile(self.run.path).write)
         scribe.on_record += [self.callback] if self.callback else []
@@ -98,8 +96,3 @@ class Driver:
         scribe.on_status.append(publish)
         stack.callback(scribe.on_status.remove, publish)  # the last status comes after Ray's end
         return RayFleet(self.plan, session, self.run)
-
-    def _actor_limit(self) -> int:
-        if self.plan.config.replay == "off":
-            return 1
-        return min(MAX_ACTORS, self.plan.hardware.cores if self.cluster else MAX_ACTORS)

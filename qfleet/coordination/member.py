@@ -5,10 +5,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from qfleet.fleet.base import Kind, Reported
+from qfleet.fleet.base import WORK, Kind, Reported
 
 WINDOW_SECONDS = 5.0
-WORK = {"actor": "steps", "shard": "served", "learner": "updates", "evaluator": "eval_steps"}
 
 
 class _Reading(NamedTuple):
@@ -84,6 +83,11 @@ class Member:
         return self._readings[-1].seconds - self._readings[0].seconds if self._readings else 0.0
 
     def describe(self) -> dict[str, Any]:
-        facts = {"name": self.name, "role": self.kind, "pid": self.pid, "node": self.node}
+        facts: dict[str, Any] = {
+            "name": self.name,
+            "role": self.kind,
+            "pid": self.pid,
+            "node": self.node,
+        }
         facts |= {"restarts": self.restarts, "rate": self.rate, "waiting": self.waiting()}
         return facts | ({"epsilon": None} if self.kind == "actor" else {}) | self.gauges

@@ -1,12 +1,13 @@
 """Keeps the right roles alive: starts them, hears their news, and brings back those that die."""
 
+import time
 from pathlib import Path
 
 from qfleet.coordination.member import Member
 from qfleet.coordination.scribe import Scribe
 from qfleet.coordination.tally import Tally
 from qfleet.fleet.base import Fleet, Kind, Launch, Lost, Reported, Started
-from qfleet_actors.evaluator import Evaluation
+from qfleet_actors.scores import Evaluation
 from qfleet_core.config import Config
 from qfleet_core.errors import QfleetError
 from qfleet_core.roles import Directive
@@ -15,7 +16,8 @@ from qfleet_replay.journal import deal_chunks
 
 _MAX_FAILURES = {True: 3, False: 10}  # in a row: by exceptions, by kills
 _SETTLED_SECONDS = {True: 60.0, False: 5.0}  # a life this long starts the count anew
-_SLOW_START_SECONDS = 15.0
+_SLOW_START_SECONDS = 10.0
+_SURVEY_SECONDS = 3.0
 
 
 class Roster:
@@ -38,6 +40,7 @@ class Roster:
         self._replay_folder = replay_folder
         self._checkpoint = checkpoint
         self._launches = 0
+        self._next_survey = 0.0
         self._said_waiting = False
 
     def start(self, actors: int) -> None:
@@ -47,7 +50,9 @@ class Roster:
         for i in range(shards):
             self._add("shard", i, inserts=(self._tally.totals["inserts"] + i) // shards)
         self.resize(actors)
-        if self._config.eval_share:
+
+    def start_evaluator(self) -> None:
+        if self._config.eval_share and "evaluator" not in self._members:
             self._add("evaluator")
 
     def resize(self, actors: int) -> None:
@@ -70,10 +75,16 @@ class Roster:
                     self._hear(member, news)
                 case Lost():
                     self._revive(member, news)
+        if self._tally.totals["updates"]:
+            self.start_evaluator()  # no sooner, or its start would hold up the others'
         for member in self._tally.of_kind("actor"):
             if member.index >= self.wanted_actors and (member.done or member.pid is None):
                 self._fleet.drop(self._members.pop(member.name).name)
-        self._mention_slow_starts()
+        if time.monotonic() >= self._next_survey:
+            self._next_survey = time.monotonic() + _SURVEY_SECONDS
+            room = 1 if self._config.replay == "off" else self._fleet.actor_limit()
+            self._tally.facts["actor_limit"] = room
+            self._mention_slow_starts()
 
     def _add(self, kind: Kind, index: int = 0, inserts: int = 0) -> None:
         member = Member(Launch(kind, index).name, kind, index, inserts=inserts)
@@ -147,6 +158,7 @@ class Roster:
         if "replay_size" in member.gauges:
             member.size_when_lost = int(member.gauges["replay_size"])
         member.restarts += 1
+        self._tally.totals["restarts"] += 1
         member.forget_life()
         self._launch(member)
 

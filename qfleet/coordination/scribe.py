@@ -10,7 +10,7 @@ from typing import Any
 from qfleet.checkpoints import Checkpoints
 from qfleet.coordination.tally import CARRIED, Tally
 from qfleet.run import Run
-from qfleet_actors.evaluator import Evaluation
+from qfleet_actors.scores import Evaluation
 from qfleet_core.config import Config
 from qfleet_core.files import writing
 from qfleet_learner.checkpoint import Checkpoint

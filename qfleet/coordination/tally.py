@@ -9,9 +9,10 @@ from qfleet.coordination import bottleneck
 from qfleet.coordination.bottleneck import Diagnosis
 from qfleet.coordination.member import Member
 from qfleet.fleet.base import Kind
-from qfleet_core.config import Config
+from qfleet_core.config import MAX_ACTORS, Config
 
-CARRIED = ("steps", "episodes", "inserts", "late_priorities", "bad_messages")  # over a resume
+# The totals that go on over a resume.
+CARRIED = ("steps", "episodes", "inserts", "late_priorities", "bad_messages", "restarts")
 _RECENT_EPISODES = 20
 _RECENT_EVENTS = 10
 
@@ -32,7 +33,7 @@ class Tally:
             "train_score": before.get("train_score"),
             "eval_score": before.get("eval_score"),
             "dashboard_url": None,
-            "actor_limit": 1,
+            "actor_limit": MAX_ACTORS,
         }
         self._diagnosis = Diagnosis(None, "starting")
 
@@ -51,7 +52,8 @@ class Tally:
 
     def figures(self) -> dict[str, Any]:
         """The numbers that are logged over time. One that is not known yet is None."""
-        actors, shards, learners = map(self.of_kind, ("actor", "shard", "learner"))
+        actors, shards = self.of_kind("actor"), self.of_kind("shard")
+        learners = self.of_kind("learner")
         samples = self.totals["updates"] * self._config.batch_size
         learned_from = self.totals["inserts"] - self._config.warmup
         return {
@@ -70,7 +72,6 @@ class Tally:
             "replay_size": _sum(shards, "replay_size"),
             "replay_bytes": _sum(shards, "replay_bytes"),
             "actors": len(actors),
-            "restarts": sum(member.restarts for member in self.members.values()),
         }
 
     def status(self) -> dict[str, Any]:

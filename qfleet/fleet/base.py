@@ -9,6 +9,8 @@ from qfleet_core.roles import Directive, Report
 from qfleet_learner.checkpoint import Checkpoint
 
 Kind = Literal["learner", "shard", "actor", "evaluator"]
+# The counter that measures each kind's speed.
+WORK = {"actor": "steps", "shard": "served", "learner": "updates", "evaluator": "eval_steps"}
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,9 @@ class Fleet(Protocol):
 
     def exchange(self, directive_for: Callable[[str], Directive]) -> list[News]:
         """Let the roles work for a moment. A role's QfleetError is raised here."""
+
+    def actor_limit(self) -> int:
+        """How many actors there can ever be room for."""
 
     def unplaced(self, names: list[str]) -> list[str]:
         """Those of these roles for which there is no room yet."""

@@ -12,6 +12,7 @@ import torch
 from qfleet.fleet import casting
 from qfleet.fleet.base import Kind, Launch, News, Reported, Started
 from qfleet.planning.plan import Plan
+from qfleet_core.config import MAX_ACTORS
 from qfleet_core.roles import Directive, Weights
 from qfleet_replay.transport import LocalLinks, LocalPort
 
@@ -102,6 +103,9 @@ class LocalFleet:
         waiting: str | None = self._roles[name].step()
         self._busy[name] += time.monotonic() - started
         return waiting
+
+    def actor_limit(self) -> int:
+        return MAX_ACTORS
 
     def unplaced(self, names: list[str]) -> list[str]:
         return []

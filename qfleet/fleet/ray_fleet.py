@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 import shutil
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,15 +16,18 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from qfleet.fleet import journal_ferry
 from qfleet.fleet.base import Launch, Lost, News, Started
 from qfleet.fleet.ray_host import HOSTS, Stage
-from qfleet.fleet.ray_session import ONE_THREAD, Session
+from qfleet.fleet.ray_session import ONE_THREAD, Session, cluster_hardware
 from qfleet.fleet.shipping import Parcel
 from qfleet.planning.plan import Plan
 from qfleet.run import Run
+from qfleet_core.config import MAX_ACTORS
 from qfleet_core.errors import QfleetError
 from qfleet_core.roles import Directive
 from qfleet_replay.sockets import Keys
 
 _SLICE_SECONDS = 0.25
+_LARGE_FLEET = 64
+_SETTLE_SECONDS = 3
 _CLOSE_SECONDS = 5
 
 
@@ -34,6 +38,7 @@ class _Hosted:
     calls: deque[Any] = field(default_factory=deque)
     node: str | None = None
     built: bool = False
+    finishing: bool = False
 
 
 class RayFleet:
@@ -53,22 +58,19 @@ class RayFleet:
         self._last_node: dict[str, str] = {}
         self._unplaced: list[Launch] = []  # shards, until we know where the learner is
         self._launches = 0
+        self._changed_at = 0.0
 
     def start(self, launch: Launch) -> None:
         options: dict[str, Any] = {"num_cpus": int(launch.kind == "actor" and not self._private)}
-        near = None
         if launch.kind == "learner" and self._device == "cuda":
             options["num_gpus"] = 1
-        elif launch.kind == "shard" and not self._private:
-            # Back to its journal if it has one, else beside the learner.
-            near = self._last_node.get(launch.name) or self._last_node.get("learner")
-            if near is None:
+        elif launch.kind in ("learner", "shard") and not self._private:
+            node = self._node_for(launch)
+            if node is None:
                 self._unplaced.append(launch)
                 return
-        elif launch.kind == "learner":
-            near = self._last_node.get("learner") or self._node_for_a_cpu_learner()
-        if near:
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(near, soft=True)
+            # Not soft: Ray ignores that wish for an actor that reserves nothing.
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=False)
         if not self._private:
             options["runtime_env"] = {"env_vars": ONE_THREAD}
         self._launches += 1
@@ -78,22 +80,41 @@ class RayFleet:
         hosted = self._hosted[launch.name] = _Hosted(launch, host.remote(launch.name))
         hosted.calls.append(hosted.handle.node.remote())
 
-    def _node_for_a_cpu_learner(self) -> str:
-        """The driver's, unless that offers no CPUs, as heads that are not meant for work do."""
+    def _node_for(self, launch: Launch) -> str | None:
+        """A shard goes back to its journal, or else beside the learner, once that has a node."""
         cpus = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in ray.nodes() if n["Alive"]}
+        for name in (launch.name, "learner"):
+            if self._last_node.get(name) in cpus:
+                return self._last_node[name]
+        if launch.kind == "shard":
+            return None
+        # A head that offers no CPUs is not meant for work.
         return str(self._home if cpus.get(self._home) else max(cpus, key=cpus.__getitem__))
 
     def drop(self, name: str) -> None:
         self._remove([self._hosted[name]])
 
     def exchange(self, directive_for: Callable[[str], Directive]) -> list[News]:
-        seconds = _SLICE_SECONDS * (1 if len(self._hosted) < 64 else 2)
+        seconds = self._slice_seconds()
         for name, hosted in self._hosted.items():
             while hosted.built and len(hosted.calls) < 2:
-                hosted.calls.append(hosted.handle.work.remote(directive_for(name), seconds))
+                directive = directive_for(name)
+                if directive.finish and not hosted.finishing:
+                    hosted.finishing, self._changed_at = True, time.monotonic()
+                hosted.calls.append(hosted.handle.work.remote(directive, seconds))
         firsts = {hosted.calls[0]: hosted for hosted in self._hosted.values()}
         ready, _ = ray.wait(list(firsts), num_returns=len(firsts), timeout=seconds / 4)
         return [news for call in ready if (news := self._receive(firsts[call]))]
+
+    def _slice_seconds(self) -> float:
+        """A directive waits for two slices, so they are short while roles come or go."""
+        if len(self._hosted) >= _LARGE_FLEET:
+            return 2 * _SLICE_SECONDS
+        settled = time.monotonic() - self._changed_at > _SETTLE_SECONDS
+        return _SLICE_SECONDS if settled else _SLICE_SECONDS / 4
+
+    def actor_limit(self) -> int:
+        return MAX_ACTORS if self._private else min(MAX_ACTORS, cluster_hardware().cores)
 
     def unplaced(self, names: list[str]) -> list[str]:
         if self._private:
@@ -108,14 +129,13 @@ class RayFleet:
                 self._build(hosted, result)
                 return None
         except ray.exceptions.RayError as error:
+            result = Lost(name, self._why_lost(hosted, error))
+        if isinstance(result, QfleetError):
+            raise result
+        if isinstance(result, Lost):
             ray.kill(self._hosted.pop(name).handle)
-            if not isinstance(error, ray.exceptions.RayTaskError):
-                return Lost(name, self._why_lost(hosted, error))
-            if isinstance(error.cause, QfleetError):
-                raise QfleetError(f"{name}: {error.cause}") from None
-            return Lost(name, error.traceback_str.partition("\n")[2].rstrip(), raised=True)
         if isinstance(result, Started):
-            hosted.built = True
+            hosted.built, self._changed_at = True, time.monotonic()
             self._introduce(hosted)
         news: News = result
         return news
@@ -134,9 +154,10 @@ class RayFleet:
     def _why_lost(self, hosted: _Hosted, error: Exception) -> str:
         if isinstance(error, ray.exceptions.OutOfMemoryError):
             return "its node ran out of memory"
+        if isinstance(error, ray.exceptions.RayTaskError):
+            return str(error)
         for node in ray.nodes():
             if node["NodeID"] == hosted.node and not node["Alive"]:
-                self._last_node = {k: v for k, v in self._last_node.items() if v != hosted.node}
                 return f"its node {node['NodeManagerAddress']} is gone"
         return "its process died or cannot be reached"
 

@@ -5,7 +5,9 @@ import dataclasses
 import os
 import shutil
 import time
+import traceback
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,16 +15,17 @@ from typing import Any
 import ray
 
 from qfleet.fleet import casting
-from qfleet.fleet.base import Launch, Reported, Started
+from qfleet.fleet.base import Launch, Lost, News, Reported, Started
 from qfleet.fleet.broadcast import Broadcaster
+from qfleet.fleet.role_log import RoleLog
 from qfleet.fleet.shipping import Parcel
 from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically
 from qfleet_core.roles import Directive, Weights
+from qfleet_core.segment import load_kernels
 from qfleet_core.spec import Spec
 from qfleet_replay.sockets import Keys, SocketLinks, SocketPort
 
-_LOG_SECONDS = 10
 _NAP_SECONDS = 0.05
 
 
@@ -53,10 +56,27 @@ class Host:
     def node(self) -> str:
         return str(self._node)
 
-    def build(self, stage: Stage, launch: Launch) -> Started:
+    def build(self, stage: Stage, launch: Launch) -> News | QfleetError:
+        return self._guarded(self._build, stage, launch)
+
+    def work(self, directive: Directive, seconds: float) -> News | QfleetError:
+        return self._guarded(self._work, directive, seconds)
+
+    def _guarded(self, method: Callable[..., News], *arguments: Any) -> News | QfleetError:
+        """A user's exception travels as text: the driver may be unable to unpickle it."""
+        try:
+            return method(*arguments)
+        except QfleetError as error:
+            return QfleetError(f"{self._name}: {error}")
+        except Exception:
+            traceback.print_exc()
+            return Lost(self._name, traceback.format_exc().rstrip(), raised=True)
+
+    def _build(self, stage: Stage, launch: Launch) -> Started:
         at_home = self._node == stage.drivers_node
         config, host = stage.parcel.unpack(at_home), ray.util.get_node_ip_address()
         address = None
+        load_kernels()
         if launch.kind == "shard":
             make_private_folder(stage.scratch)
             port = SocketPort(stage.scratch, self._node, host if stage.keys else None, stage.keys)
@@ -75,10 +95,11 @@ class Host:
             )
         if launch.kind == "evaluator":
             os.nice(10)  # it takes the time that training leaves
-        self._started = self._logged_at = time.monotonic()
+        self._started = time.monotonic()
+        self._log = RoleLog(launch.kind)
         return Started(self._name, os.getpid(), host, address)
 
-    def work(self, directive: Directive, seconds: float) -> Reported:
+    def _work(self, directive: Directive, seconds: float) -> Reported:
         role, deadline = self._role, time.monotonic() + seconds
         role.direct(directive)
         self._broadcaster.catch_up()
@@ -88,11 +109,9 @@ class Host:
                 role.wait(min(_NAP_SECONDS, max(0.001, deadline - before)))
                 self._waits[reason] += time.monotonic() - before
         report, now = role.report(), time.monotonic()
-        if now - self._logged_at > _LOG_SECONDS:
-            self._logged_at = now
-            figures = (report.counters | report.gauges).items()
-            print(", ".join(f"{key} {value:,.7g}" for key, value in figures), flush=True)
-        return Reported(self._name, report, now - self._started, dict(self._waits))
+        reported = Reported(self._name, report, now - self._started, dict(self._waits))
+        self._log.note(reported)
+        return reported
 
     @ray.method(concurrency_group="weights")
     def offer(self, weights: Weights) -> None:

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from qfleet.planning import hardware
@@ -83,12 +84,17 @@ def private(dashboard: bool = True) -> Iterator[Session]:
         with mock.patch.dict(os.environ, settings):
             import ray
             from ray._private import ray_constants
-            from ray._raylet import AuthenticationTokenLoader
+            from ray._private.authentication.authentication_token_setup import (
+                AuthenticationTokenLoader,
+            )
 
             tokens = AuthenticationTokenLoader.instance()
             tokens.reset_cache()
             # Ray reads the two switches on import, which the user may have done already.
-            switches = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+            switches: dict[str, Any] = {
+                "ENABLE_RAY_CLUSTER": False,
+                "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,
+            }
             try:
                 with mock.patch.multiple(ray_constants, **switches):
                     with mock.patch.dict(os.environ, _head_settings(home)):

@@ -54,7 +54,7 @@ class Parcel:
         return Config(**cloudpickle.loads(self.settings))
 
 
-class _Shipped(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+class _Shipped(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
     def __init__(self, sources: dict[str, tuple[str, bytes]]) -> None:
         self._sources = sources
 

@@ -4,6 +4,7 @@ import math
 
 from qfleet.planning import config_file, footprint, rules
 from qfleet.planning.plan import Plan
+from qfleet.status_view import count
 
 # Resident memory before any replay, measured with the Nature network and the CPU build of torch.
 _PROCESS_BYTES = {"with torch": 0.45e9, "shard": 0.2e9, "ray": 0.75e9}
@@ -18,12 +19,13 @@ def headline(plan: Plan) -> str:
         "until_score": f"a score of {config.until_score or 0:g}",
     }
     until = " or ".join(budget[key] for key in rules.BUDGET if getattr(config, key) is not None)
-    envs = _count(config.envs_per_actor, "environment")
+    envs = count(config.envs_per_actor, "environment")
     growing = f" (up to {plan.max_actors})" if plan.max_actors > plan.actors else ""
     return (
         f"Training {recorded['env']} with the {config.preset} preset and seed {config.seed}, "
         f"until {until or 'it is stopped'}.\n"
-        f"{_count(plan.actors, 'actor')}{growing} with {envs} each, {_count(config.shards, 'shard')} and a learner on {config.device}, "
+        f"{count(plan.actors, 'actor')}{growing} with {envs} each, "
+        f"{count(config.shards, 'shard')} and a learner on {config.device}, "
         f"{'in this process' if config.in_process else 'on Ray'}."
     )
 
@@ -42,8 +44,8 @@ def dry_run(plan: Plan) -> str:
     # A sample carries its frames from their key frame on: on average half a key interval more.
     frames = spec.stack + config.n_step + (8 if spec.frame_bytes > 64 else 0)
     rows = {
-        "roles": f"1 learner, {_count(config.shards, 'shard')}, {_count(plan.actors, 'actor')}, "
-        f"{_count(evaluators, 'evaluator')}",
+        "roles": f"1 learner, {count(config.shards, 'shard')}, {count(plan.actors, 'actor')}, "
+        f"{count(evaluators, 'evaluator')}",
         "cores": f"{plan.actors} for actors and {config.learner_threads} for the learner, of "
         f"{plan.hardware.cores}; shards and evaluation take what is left",
         "memory": f"{_size(replay)} of replay ({each:,.0f} bytes a transition in random play) and "
@@ -62,10 +64,6 @@ def _weight_bytes(plan: Plan) -> int:
     from qfleet_core.network import QNetwork
 
     return sum(t.nbytes for t in QNetwork(plan.config, plan.spec).state_dict().values())
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _size(size: float) -> str:

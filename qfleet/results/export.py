@@ -84,7 +84,7 @@ def _quiet() -> Iterator[None]:
 
 def _describe(policy: Policy) -> dict[str, Any]:
     spec = policy.spec
-    settings = policy._settings  # `config` would refuse an environment that has no import path
+    settings = policy.settings  # `config` would refuse an environment that has no import path
     env = settings["env"] if isinstance(settings["env"], str) else None
     facts = {
         "format": FORMAT,

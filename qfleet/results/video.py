@@ -18,7 +18,8 @@ from qfleet_actors.envs.base import Env
 from qfleet_actors.envs.batch import EnvBatch
 from qfleet_actors.envs.catalog import make_env
 from qfleet_actors.envs.gym import GymEnv
-from qfleet_actors.evaluator import Scores, play
+from qfleet_actors.evaluator import play
+from qfleet_actors.scores import Scores
 from qfleet_core.config import Config
 from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically
@@ -64,7 +65,7 @@ def _frames(
         if not np.isfinite(q).all():
             raise QfleetError("The policy gives Q-values that are NaN or infinite.")
         picture = _picture(envs)
-        panel = panel or Panel(_action_names(envs.envs[0], config), picture)
+        panel = panel or Panel(_action_names(envs.envs[0]), picture)
         yield panel.frame(picture, q, result.steps, envs.scores[0])
     assert panel
     yield panel.frame(_picture(envs), q, result.steps, envs.scores[0])
@@ -97,11 +98,9 @@ def _observed(observation: np.ndarray, spec: Spec) -> np.ndarray:
     return np.rint(255 * shades.clip(0, 1)).astype(np.uint8).transpose(1, 2, 0)
 
 
-def _action_names(env: Env, config: Config) -> list[str]:
+def _action_names(env: Env) -> list[str]:
     if isinstance(env, Atari):
-        full = config.env_args.get("full_action_space")
-        actions = env.ale.getLegalActionSet() if full else env.ale.getMinimalActionSet()
-        return [action.name for action in actions]
+        return [action.name for action in env.actions]
     return [f"action {env.spec.first_action + i}" for i in range(env.spec.actions)]
 
 

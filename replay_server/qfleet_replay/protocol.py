@@ -83,6 +83,7 @@ class Malformed(ValueError):
 def pack(message: Message) -> Parts:
     fields: list[Any] = [type(message).__name__]
     frames: bytes | memoryview = b""
+    value: Any
     for name, value in zip(message._fields, message, strict=True):
         if isinstance(value, Segment):
             value, frames = value.rows.tobytes(), value.frames

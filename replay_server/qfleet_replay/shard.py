@@ -91,7 +91,7 @@ class Shard:
                 protocol.check_priorities(priorities, len(keys))
                 ours = epoch == self._epoch
                 late = self.table.reprioritize(keys, priorities) if ours else len(keys)
-                self._counters["late_priorities"] += int(late)
+                self._counters["late_priorities"] += late
             case _:
                 raise ValueError("not a request that a shard can answer")
 

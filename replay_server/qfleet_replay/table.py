@@ -53,7 +53,7 @@ class Table:
             self._set(keys[held], priorities[held])
             faded = self._recent_max * _MAX_DECAY ** len(keys)
             self._recent_max = max(faded, float(priorities[held].max()))
-        return len(keys) - np.count_nonzero(held)
+        return len(keys) - int(held.sum())
 
     def priorities(self, first_key: int, stop_key: int) -> np.ndarray | None:
         """Those of a range of keys. What stands for a key that has left means nothing."""

@@ -29,11 +29,11 @@ class Atari:
         self.ale.setFloat("repeat_action_probability", STICKINESS[config.protocol])
         self.ale.setInt("max_num_frames_per_episode", MAX_FRAMES)
         self.ale.loadROM(str(roms.get_rom_path(game)))
-        self._actions = self._choose_variant(game, config.env_args)
+        self.actions = self._choose_variant(game, config.env_args)
         self._screen = Screen(self.ale)
         self._lives = 0
         shape = (STACK, SIDE, SIDE)
-        self.spec = Spec("atari", shape, "uint8", len(self._actions), stack=STACK, pixel_range=255)
+        self.spec = Spec("atari", shape, "uint8", len(self.actions), stack=STACK, pixel_range=255)
 
     def _choose_variant(self, game: str, arguments: dict) -> list[Action]:
         for key in arguments.keys() - set(_ARGUMENTS):
@@ -62,15 +62,17 @@ class Atari:
         return self._screen.frame()
 
     def step(self, action: int) -> Outcome:
-        ale, config, press = self.ale, self._config, self._actions[action]
+        ale, config, press = self.ale, self._config, self.actions[action]
         score = 0
         for frames_left in range(config.frame_skip - 1, -1, -1):
-            score += ale.act(press)  # does nothing once the game is over
-            if frames_left < 2:
-                self._screen.grab(frames_left)
+            score += ale.act(press)
+            over = ale.game_over()
+            if over or frames_left < 2:
+                self._screen.grab(frames_left % 2)
+            if over:
+                break
         if config.frame_skip == 1:
             self._screen.grab(1)
-        over = ale.game_over()
         terminal = over and ale.game_over(with_truncation=False)
         if config.life_loss_terminal:
             lives_before, self._lives = self._lives, ale.lives()

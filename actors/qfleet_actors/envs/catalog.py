@@ -66,9 +66,10 @@ def find_factory(name: str) -> Callable[..., Any]:
     spec = gymnasium.registry[name]
     if isinstance(spec.entry_point, str):
         try:
-            spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+            creator: Any = load_env_creator(spec.entry_point)
         except (ImportError, gymnasium.error.Error) as error:
             raise QfleetError(f"Cannot load {name}: {error}") from error
+        spec = dataclasses.replace(spec, entry_point=creator)
     return functools.partial(_make_registered, spec)
 
 

@@ -44,7 +44,8 @@ class GymEnv:
         return as_frame(observation, self.spec)
 
     def render(self) -> np.ndarray | None:
-        return np.asarray(self.env.render()) if self.env.render_mode == "rgb_array" else None
+        picture: Any = self.env.render() if self.env.render_mode == "rgb_array" else None
+        return None if picture is None else np.asarray(picture)
 
     def close(self) -> None:
         self.env.close()

@@ -78,7 +78,7 @@ def _absorb(
             at = y * width + 8 * group
             word = load_word(screen, at)
             if word != load_word(indices, at):
-                greys = 0
+                greys = np.int64(0)
                 for shift in range(0, 64, 8):
                     shade = np.int64(palette[word >> shift & 0xFF])
                     if shade < 0:
