@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from probes import Numbered, decode, plan_for, segment_of_play
+from probes import NUMBERS, Numbered, decode, plan_for, segment_of_play
 from qfleet_actors import exploration
 from qfleet_actors.actor import Actor
 from qfleet_actors.envs.base import Outcome
@@ -41,7 +41,7 @@ def play(plan, turns, network=None):
 @pytest.mark.parametrize("n", [1, 5])
 def test_each_step_is_sent_once_with_its_own_return_and_discount(n, segment_steps):
     gamma, turns = 0.9, 60
-    plan = plan_for(Numbered, n_step=n, gamma=gamma, segment_steps=segment_steps)
+    plan = plan_for(Numbered, n_step=n, gamma=gamma, segment_steps=segment_steps, preset="cartpole")
     sent, seen = play(plan, turns), set()
     for message in sent:
         message.segment.check(plan.spec)
@@ -58,7 +58,7 @@ def test_each_step_is_sent_once_with_its_own_return_and_discount(n, segment_step
 
 
 def test_first_priorities_are_the_actors_td_errors():
-    plan = plan_for(Numbered, n_step=2, first_priority="td", segment_steps=8)
+    plan = plan_for(Numbered, n_step=3, first_priority="td", segment_steps=8)
     network, checked = QNetwork(plan.config, plan.spec), 0
     for message in play(plan, 40, network)[:-1]:
         rows, (before, after) = message.segment.rows, decode(message.segment, plan.spec)
@@ -70,6 +70,17 @@ def test_first_priorities_are_the_actors_td_errors():
         np.testing.assert_allclose(message.priorities[known], errors[known], atol=1e-4)
         checked += known.sum()
     assert checked > 100
+
+
+def test_a_return_can_end_before_an_exploring_action():
+    tape = Tape(NUMBERS, gamma=0.5, n_step=3, greedy_only=True)
+    tape.begin(np.float32([0]))
+    for t, greedy in enumerate([False, True, True, True, False, False, True]):
+        tape.add(0, Outcome(np.float32([t + 1]), 8, 8, False, False), q_taken=greedy, q_best=1)
+    segment = Segment.join([tape.cut(7)[:2]])
+    assert segment.rows["steps"].tolist() == [3, 3, 2, 1, 1, 2, 1]
+    assert segment.rows["reward"].tolist() == [14, 14, 12, 8, 8, 12, 8]
+    assert decode(segment, NUMBERS)[1, :, 0].tolist() == [3, 4, 4, 4, 5, 7, 7]
 
 
 class Flicker:

@@ -32,7 +32,7 @@ def read(tmp_path):
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         f"---\n{CLEAN}env_args:\n\n",
-        CLEAN + "double: yes\nhidden: 128, 128\n",
+        CLEAN + "dueling: yes\nhidden: 128, 128\n",
     ],
 )
 def test_a_typed_file_means_the_same_as_a_clean_one(read, typed):

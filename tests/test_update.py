@@ -44,6 +44,7 @@ ONLINE, TARGET = [[900.0, 2.0], [70.0, 50.0]], [[-900.0, -800.0], [4.0, 10.0]]
         ({"loss": "huber"}, 0.15, 0.125, 0.5),
         ({"loss": "mse"}, 0.0, 1, 1),  # a terminal: y = 1
         ({"loss": "mse", "double": True}, 0.25, 0, 0),  # y = 1 + 4 / 4
+        ({"loss": "mse", "advantage_learning": 0.5}, 0.5, 3.5**2, 3.5),  # the gap counts as 1
         ({"loss": "mse", "target": "off"}, 0.5, 34**2, 34),  # y = 1 + 70 / 2
     ],
 )

@@ -30,7 +30,10 @@ class Actor:
         self._envs = EnvBatch(config, config.envs_per_actor, rng)
         self._spec = self._envs.spec
         self._q_values = actor_inference(config, self._spec)
-        self._tapes = [Tape(self._spec, config.gamma, config.n_step) for _ in self._envs.envs]
+        self._tapes = [
+            Tape(self._spec, config.gamma, config.n_step, config.cut_returns)
+            for _ in self._envs.envs
+        ]
         for i, tape in enumerate(self._tapes):
             tape.begin(self._envs.reset(i))
         self._sends_errors = config.replay == "prioritized" and config.first_priority == "td"

@@ -28,10 +28,12 @@ class Cut(NamedTuple):
 
 
 class Tape:
-    def __init__(self, spec: Spec, gamma: float, n_step: int) -> None:
+    def __init__(self, spec: Spec, gamma: float, n_step: int, greedy_only: bool = False) -> None:
+        """With `greedy_only`, a return ends before an exploring action (Watkins 1989)."""
         self._spec = spec
         self._gamma = gamma
         self._n_step = n_step
+        self._greedy_only = greedy_only
         self._steps: list[_Step] = []
         self._frames: list[np.ndarray] = []
         self._dropped = 0  # frames that came before `_frames[0]`
@@ -56,20 +58,23 @@ class Tape:
         for t, step in enumerate(self._steps[:count]):
             reward, discount, n = 0.0, 1.0, 0
             for later in self._steps[t : t + self._n_step]:
+                if n and self._greedy_only and later.q_taken < later.q_best:
+                    break
                 reward += discount * later.reward
                 discount *= 0.0 if later.terminal else self._gamma
                 n += 1
                 if later.last:
                     break
             # An episode's last observation never meets the network; its forerunner stands in.
-            landing = later if later.last or t + n == len(self) else self._steps[t + n]
+            final = self._steps[t + n - 1]
+            landing = final if final.last or t + n == len(self) else self._steps[t + n]
             errors.append(abs(reward + discount * landing.q_best - step.q_taken))
             starts.append(step.first_frame - self._dropped)
             transitions.append((0, 0, reward, discount, step.action, 0, n))
 
         rows, first = np.array(transitions, ROW), np.array(starts)
         stop = first + rows["steps"] + self._spec.stack
-        frames = np.array(self._frames[: stop[-1]])
+        frames = np.array(self._frames[: stop.max()])
         require_finite(frames)
         as_bytes = frames.reshape(len(frames), -1).view(np.uint8)
         data, offsets, keys = codec.encode(as_bytes, self._spec.row_bytes)

@@ -126,8 +126,13 @@ class Config(BaseModel):
     """The discount for each step."""
     n_step: Annotated[Count, Field(le=100)] = 1
     """Rewards summed before bootstrapping."""
+    cut_returns: bool = False
+    """End an n-step return before an exploring action, so that it values the greedy policy."""
     double: bool = False
     """The online network chooses the next action and the target network values it."""
+    advantage_learning: Annotated[Share, Field(lt=1)] = 0.0
+    """Lower each target by this share of what its action lacks to the best one, up to 1. That
+    widens the gaps between actions and leaves the best Q-values as they are."""
     loss: Code = "huber"
     """huber, mse, or your own as `module:name`, `file.py:name` or a callable."""
     optimizer: Literal["adam", "rmsprop", "centered_rmsprop", "sgd"] = "adam"

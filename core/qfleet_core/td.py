@@ -31,6 +31,11 @@ def q_target(r_t: Tensor, discount_t: Tensor, v_t: Tensor) -> Tensor:
     return torch.addcmul(r_t, discount_t, v_t)
 
 
+def action_gap(q_tm1: Tensor, a_tm1: Tensor) -> Tensor:
+    """What the action lacks to the best one (Bellemare et al. 2016), at most 1. [B, A] -> [B]."""
+    return (q_tm1.amax(1) - take(q_tm1, a_tm1)).clamp(max=1)
+
+
 def categorical_target(r_t: Tensor, discount_t: Tensor, p_t: Tensor, support: Tensor) -> Tensor:
     """Move the distribution `p_t` [B, K] and project it back on `support` [K].
 

@@ -50,7 +50,8 @@ class DQN:
             out_t = target.outputs(x_t)
             q_t = online.expectation(online.outputs(x_t) if config.double else out_t)
             best_t = td.take(out_t, q_t.argmax(1))
-        taken_tm1 = td.take(online.outputs(x_tm1), batch.a_tm1)
+        out_tm1 = online.outputs(x_tm1)
+        taken_tm1 = td.take(out_tm1, batch.a_tm1)
 
         if config.distribution == "c51":
             y = td.categorical_target(
@@ -62,6 +63,8 @@ class DQN:
             y = td.q_target(batch.r_t[:, None], batch.discount_t[:, None], best_t)
             return td.quantile_loss(taken_tm1, y), (y - taken_tm1.detach()).mean(1).abs()
         y = td.q_target(batch.r_t, batch.discount_t, best_t)
+        if config.advantage_learning:
+            y -= config.advantage_learning * td.action_gap(out_tm1.detach(), batch.a_tm1)
         penalty = functional.huber_loss if config.loss == "huber" else functional.mse_loss
         return penalty(taken_tm1, y, reduction="none"), (y - taken_tm1.detach()).abs()
 

@@ -35,6 +35,7 @@ _CLOSE_SECONDS = 5
 class _Hosted:
     launch: Launch
     handle: Any
+    reserves: bool  # a CPU or a GPU
     calls: deque[Any] = field(default_factory=deque)
     node: str | None = None
     built: bool = False
@@ -77,7 +78,8 @@ class RayFleet:
         # A name is free again only some time after its actor has died.
         namespace = f"{self._namespace}-{self._launches}"
         host = HOSTS[launch.kind].options(name=launch.name, namespace=namespace, **options)
-        hosted = self._hosted[launch.name] = _Hosted(launch, host.remote(launch.name))
+        reserves = bool(options["num_cpus"] or options.get("num_gpus"))
+        hosted = self._hosted[launch.name] = _Hosted(launch, host.remote(launch.name), reserves)
         hosted.calls.append(hosted.handle.node.remote())
 
     def _node_for(self, launch: Launch) -> str | None:
@@ -119,7 +121,10 @@ class RayFleet:
     def unplaced(self, names: list[str]) -> list[str]:
         if self._private:
             return []
-        return [name for name in names if name in self._hosted and not self._hosted[name].node]
+        waiting = [
+            hosted for hosted in self._hosted.values() if hosted.reserves and not hosted.node
+        ]
+        return [hosted.launch.name for hosted in waiting if hosted.launch.name in names]
 
     def _receive(self, hosted: _Hosted) -> News | None:
         name = hosted.launch.name
@@ -157,7 +162,7 @@ class RayFleet:
         if isinstance(error, ray.exceptions.RayTaskError):
             return str(error)
         for node in ray.nodes():
-            if node["NodeID"] == hosted.node and not node["Alive"]:
+            if node["NodeID"] == self._last_node.get(hosted.launch.name) and not node["Alive"]:
                 return f"its node {node['NodeManagerAddress']} is gone"
         return "its process died or cannot be reached"
 

@@ -15,12 +15,18 @@ _ATARI_ONLY = ("protocol", "frame_skip", "noop_max", "clip_rewards", "life_loss_
 
 # Settings, what they need (it starts with the setting that decides), and the test for that.
 _NEEDS: tuple[tuple[tuple[str, ...], str, Callable[[Config], bool]], ...] = (
+    (("cut_returns",), "n_step is above 1", lambda c: c.n_step > 1),
     (("tau",), "target is polyak", lambda c: c.target == "polyak"),
     (("target_every",), "target is hard", lambda c: c.target == "hard"),
     (("atoms",), "distribution is c51 or quantile", lambda c: c.distribution != "off"),
     (("v_min", "v_max"), "distribution is c51", lambda c: c.distribution == "c51"),
     (("loss",), "distribution is off", lambda c: c.distribution == "off" or is_own(c.loss)),
-    (("double",), "loss is a built-in one", lambda c: not is_own(c.loss)),
+    (("advantage_learning",), "distribution is off", lambda c: c.distribution == "off"),
+    (
+        ("double", "advantage_learning"),
+        "loss is a built-in one",
+        lambda c: not is_own(c.loss),
+    ),
     (("optimizer_eps",), "optimizer is adam or an RMSProp", lambda c: c.optimizer != "sgd"),
     (("rmsprop_decay",), "optimizer is an RMSProp", lambda c: "rmsprop" in c.optimizer),
     (("activation", "layer_norm"), "hidden has layers", lambda c: bool(c.hidden)),
