@@ -72,7 +72,7 @@ def measure(options: Options) -> dict:
 
 
 def _time_game(game: str, options: Options) -> dict[str, float]:
-    plan = rig.apex(game, envs_per_actor=ENVS, **NEARLY_GREEDY)
+    plan = rig.apex(game, envs_per_actor=ENVS, shards=1, **NEARLY_GREEDY)
     with rig.shards(plan) as servers:
         actor = RealActor(plan.config, servers)
         players = {"qfleet": actor.play, "emulator": BareEmulator(plan.config).play}

@@ -1,6 +1,7 @@
 """The learner, fed by real shards, against a plain PyTorch loop: samples a second."""
 
 import copy
+import dataclasses
 import time
 from collections.abc import Callable
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from benchmarks import rig
 from benchmarks.options import Options
+from qfleet.planning import hardware
 from qfleet.planning.plan import Plan
 from qfleet_core.roles import Directive
 from qfleet_learner.learner import Learner
@@ -20,11 +22,14 @@ BATCH = 512
 
 
 def measure(options: Options) -> dict:
-    plan = rig.apex("seaquest", shards=4 if torch.cuda.is_available() else 1)
+    plan = rig.apex("seaquest")
     device, recording = plan.config.device, rig.record(plan)
-    torch.set_num_threads(plan.config.learner_threads if device == "cpu" else 1)
+    threads = hardware.learner_threads(plan.config, plan.spec, plan.hardware.cores)
+    plan = dataclasses.replace(plan, config=plan.config.replace(learner_threads=threads))
+    torch.set_num_threads(threads if device == "cpu" else 1)
     rates = {"qfleet": qfleet_rate(plan, recording, options.seconds)}
     if options.peers:
+        torch.set_num_threads(threads)
         for name, where in (("eager", "cpu"), ("eager_with_frames_on_the_device", device)):
             rates[name] = _per_second(_eager_loop(plan, recording, where), options.seconds)
     return {

@@ -25,7 +25,7 @@ def measure(options: Options) -> dict:
     figures["at_2M_transitions"] = _fill_and_sample(large, recording, options.seconds)
     memory = {}
     for game in rig.GAMES:
-        small = rig.apex(game, capacity=TRANSITIONS // 2, save_replay=False)
+        small = rig.apex(game, capacity=TRANSITIONS // 2, save_replay=False, shards=1)
         with rig.shards(small) as servers:
             memory[game] = _fill(small, servers, rig.record(small))
     figures["bytes_per_transition_by_game"] = memory | {"mean": fmean(memory.values())}

@@ -71,6 +71,8 @@ def resume(
         past = _past(run)
         _require_budget_left(config, past.status, new_budget)
         with _planned(config, inherited=recorded.keys() - settings.keys()) as (plan, cluster):
+            if plan.spec != run.spec():
+                raise QfleetError(f"The environment has changed from {run.spec()} to {plan.spec}.")
             _write_config(run, plan.recorded)
             Driver(plan, run, cluster, started, callback, progress).drive(past)
     return run

@@ -7,11 +7,14 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from qfleet import status_view
 from qfleet.run import LIVE, Run
 from qfleet_core.errors import QfleetError, did_you_mean
+
+if TYPE_CHECKING:
+    from qfleet.policy import Policy
 
 _BUDGET = {"steps": "N", "episodes": "N", "time": "SECONDS", "until_score": "X"}
 _PLACEMENT = {"actors": "N|auto", "shards": "N", "device": "auto|cpu|cuda", "address": "ADDR"}
@@ -78,7 +81,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     evaluate = add(_eval)
     evaluate.add_argument("--episodes", metavar="N")
-    evaluate.add_argument("--checkpoint", metavar="best|latest|N", help="N is an update count")
+    _add_policy_options(evaluate)
     evaluate.add_argument("--epsilon", metavar="X", help="the share of random actions")
     evaluate.add_argument("--seed", metavar="N")
     evaluate.add_argument("--video", metavar="FILE", help="also write an episode: .mp4 or .gif")
@@ -88,13 +91,19 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     report.add_argument("--out", metavar="FILE.html", default="report.html")
     export = add(_export)
     export.add_argument("--out", metavar="FILE.onnx", required=True)
-    export.add_argument("--checkpoint", metavar="best|latest|N", help="N is an update count")
+    _add_policy_options(export)
 
     options, unknown = parser.parse_known_args(arguments)
     if unknown:
         hint = did_you_mean(unknown[0], options.parser._option_string_actions)
         raise QfleetError(f"Unknown option {unknown[0]}.{hint}")
     return options
+
+
+def _add_policy_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--checkpoint", metavar="best|latest|N", help="N is an update count")
+    for code in ("env", "network"):
+        parser.add_argument(f"--{code}", metavar="FILE.py:NAME", help="if your own has moved")
 
 
 def _add_settings(parser: argparse.ArgumentParser, flags: dict[str, str]) -> None:
@@ -187,10 +196,8 @@ def _eval(options: argparse.Namespace) -> None:
         destination.require_destination(Path(options.video), *encoder.SUFFIXES)
     import torch
 
-    from qfleet.policy import load_policy
-
     torch.set_num_threads(1)  # the batches are too small to share out
-    policy = load_policy(options.run, checkpoint=options.checkpoint, warn=_warn)
+    policy = _policy(options)
     config = policy.evaluation_config(options.episodes, options.epsilon, options.seed)
     result = policy.evaluate(config.eval_episodes, config.eval_epsilon, config.seed)
     facts = {
@@ -222,13 +229,17 @@ def _report(options: argparse.Namespace) -> None:
 def _export(options: argparse.Namespace) -> None:
     """Write a run's policy as an ONNX model."""
     Run(options.run).about()
-    from qfleet.policy import load_policy
     from qfleet.results.export import write_onnx
 
-    write_onnx(
-        load_policy(options.run, checkpoint=options.checkpoint, warn=_warn), Path(options.out)
-    )
+    write_onnx(_policy(options), Path(options.out))
     print(f"Wrote {options.out}")
+
+
+def _policy(options: argparse.Namespace) -> "Policy":
+    from qfleet.policy import load_policy
+
+    choices = {key: getattr(options, key) for key in ("checkpoint", "env", "network")}
+    return load_policy(options.run, **choices, warn=_warn)
 
 
 def _warn(message: str) -> None:

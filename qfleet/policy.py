@@ -21,7 +21,6 @@ from qfleet_actors.evaluator import MAX_ENVS, play
 from qfleet_actors.scores import Scores
 from qfleet_core.config import Code, Config
 from qfleet_core.network import QNetwork
-from qfleet_core.spec import Spec
 
 
 class Policy:
@@ -97,9 +96,8 @@ def load_policy(
     settings = run.settings() | {key: value for key, value in again.items() if value is not None}
     config = record.restore(settings, needed=("network",))
     config = config.replace(**load_code(config, keys=("network",)))
-    spec = run.about()["spec"]
     weights = Checkpoints(run).pick(checkpoint, warn).weights()
     with torch.random.fork_rng(devices=[]):
-        q_network = QNetwork(config, Spec(**spec | {"shape": tuple(spec["shape"])}))
+        q_network = QNetwork(config, run.spec())
     q_network.load(weights)
     return Policy(q_network.set_noise(False).to(device), weights.version, settings)

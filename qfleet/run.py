@@ -7,10 +7,13 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically, writing
+
+if TYPE_CHECKING:
+    from qfleet_core.spec import Spec
 
 FORMAT = 1
 LIVE = ("starting", "running")
@@ -19,7 +22,9 @@ _OWN_NAMES = ("config.yaml", "run.json", "status.json", "metrics.jsonl", "checkp
 
 class Run:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        # A Ray job starts in a copy of its working folder, which Ray deletes afterwards.
+        base = Path.home() if "runtime_resources" in Path.cwd().parts else Path.cwd()
+        self.path = base / Path(path).expanduser()
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -33,6 +38,12 @@ class Run:
         if about["format"] > FORMAT:
             raise QfleetError(f"{self.path} is in format {about['format']}. Upgrade qfleet.")
         return about
+
+    def spec(self) -> "Spec":
+        from qfleet_core.spec import Spec
+
+        saved = self.about()["spec"]
+        return Spec(**saved | {"shape": tuple(saved["shape"])})
 
     def settings(self) -> dict[str, Any]:
         from qfleet.planning import config_file

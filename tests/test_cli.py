@@ -94,3 +94,24 @@ def test_help_and_status_import_nothing_heavy():
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "--until-score" in printed
     assert printed.endswith("[]\n")
+
+
+def test_a_run_folder_outlives_a_ray_jobs_working_folder(tmp_path, monkeypatch):
+    (working := tmp_path / "session/runtime_resources/working_dir_files/_ray_pkg_1").mkdir(
+        parents=True
+    )
+    monkeypatch.chdir(working)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert main([*TRAIN, "--steps", "64", "--out", "runs/a"]) == 0
+    assert main(["status", "runs/a"]) == 0
+    assert (tmp_path / "runs/a/config.yaml").exists()
+
+
+def test_eval_can_be_told_where_the_environment_has_moved(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "old.py").write_text("from probes import Constant as make")
+    assert main(["train", "old.py:make", *TRAIN[2:], "--steps", "64", "--out", "run"]) == 0
+    (tmp_path / "old.py").rename(tmp_path / "new.py")
+    assert main(["eval", "run"]) == 1
+    assert main(["eval", "run", "--env", "new.py:make"]) == 0
+    assert "Mean score 5 over 10 episodes" in capsys.readouterr().out

@@ -121,3 +121,15 @@ def test_a_replay_larger_than_memory_is_refused_with_the_figures():
 def test_what_a_cluster_can_never_give_is_refused(settings, message):
     with pytest.raises(QfleetError, match=message):
         make_plan(Config(env="CartPole-v1", **settings), Hardware(8, 0, 10**10, cluster=True))
+
+
+def test_a_free_running_fleet_takes_only_the_cores_that_are_up():
+    cluster = Hardware(10_000, 1, 10**11, cluster=True, cores_to_come=9_980)
+    plan = make_plan(Config(env="pong", preset="apex"), cluster)
+    assert (plan.actors, plan.max_actors, plan.config.shards) == (17, 17, 4)
+
+
+def test_the_reference_page_is_current():
+    from docs.make_configuration import PAGE, render
+
+    assert PAGE.read_text() == render(), "run: python docs/make_configuration.py"

@@ -64,7 +64,12 @@ def test_a_lost_replay_is_warmed_up_again(train):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({}, "already has 400 steps"), ({"steps": 300}, "total"), ({"gamma": 0.5}, "cannot change")],
+    [
+        ({}, "already has 400 steps"),
+        ({"steps": 300}, "total"),
+        ({"gamma": 0.5}, "cannot change"),
+        ({"env": "Acrobot-v1", "steps": 800}, "environment has changed"),
+    ],
 )
 def test_a_resume_that_makes_no_sense_is_refused(train, settings, message):
     run = train("CartPole-v1", steps=400, **SMALL)

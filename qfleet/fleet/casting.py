@@ -39,6 +39,8 @@ def cast_with_network(
         from qfleet_learner.learner import Learner
         from qfleet_replay.reader import Reader
 
+        threads = hardware.learner_threads(config, spec, hardware.cores())  # of this node
+        config = config.replace(learner_threads=threads)
         return Learner(
             config, spec, Reader(links(), config.shards, rng), publish, launch.checkpoint
         )
@@ -52,8 +54,9 @@ def cast_with_network(
     return Evaluator(config, rng)
 
 
-def torch_threads(config: Config, kind: Kind) -> int:
-    return (config.learner_threads or 1) if (kind, config.device) == ("learner", "cpu") else 1
+def torch_threads(config: Config, spec: Spec, kind: Kind) -> int:
+    on_cpu = (kind, config.device) == ("learner", "cpu")
+    return hardware.learner_threads(config, spec, hardware.cores()) if on_cpu else 1
 
 
 def _rng(config: Config, launch: Launch) -> np.random.Generator:

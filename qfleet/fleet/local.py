@@ -35,7 +35,7 @@ class LocalFleet:
         self._undo.enter_context(torch.enable_grad())
         self._undo.callback(torch.set_num_threads, torch.get_num_threads())
         self._undo.callback(torch.set_flush_denormal, False)
-        torch.set_num_threads(casting.torch_threads(plan.config, "learner"))
+        torch.set_num_threads(casting.torch_threads(plan.config, plan.spec, "learner"))
         torch.set_flush_denormal(True)
 
     def start(self, launch: Launch) -> None:

@@ -86,7 +86,7 @@ class Host:
         else:
             import torch
 
-            torch.set_num_threads(casting.torch_threads(config, launch.kind))
+            torch.set_num_threads(casting.torch_threads(config, stage.spec, launch.kind))
             torch.set_flush_denormal(True)
             self._role = casting.cast_with_network(
                 *(config, stage.spec, launch),

@@ -152,4 +152,6 @@ def cluster_hardware() -> Hardware:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     hosts = [node for node in nodes if node.get("GPU")] or nodes
     memory = max(node.get("memory", 0) + node.get("object_store_memory", 0) for node in hosts)
-    return Hardware(cores, gpus, int(memory), cluster=True)
+    return Hardware(
+        cores, gpus, int(memory), cluster=True, cores_to_come=cores - int(now.get("CPU", 0))
+    )

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import psutil
 
+from qfleet_core.config import Config
+from qfleet_core.spec import Spec
+
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -16,10 +19,17 @@ class Hardware:
     gpus: int
     memory: int  # bytes, on the node that the shards will share
     cluster: bool = False  # then each actor reserves a core
+    cores_to_come: int = 0  # those of `cores` that an autoscaler has yet to start
 
 
 def this_machine() -> Hardware:
     return Hardware(cores(), _gpus(), memory())
+
+
+def learner_threads(config: Config, spec: Spec, node_cores: int) -> int:
+    return config.learner_threads or (
+        1 if spec.kind == "vector" else min(8, max(1, node_cores // 2))
+    )
 
 
 def cores() -> int:

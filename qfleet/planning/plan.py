@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qfleet.planning import footprint, presets, record, rules
-from qfleet.planning.hardware import Hardware
+from qfleet.planning.hardware import Hardware, learner_threads
 from qfleet_actors.envs import catalog
 from qfleet_core import imports
 from qfleet_core.config import MAX_ACTORS, Config
@@ -38,6 +38,14 @@ def make_plan(asked: Config, hardware: Hardware, inherited: Collection[str] = ()
     values = {"eval_max_steps": env.time_limit} if env.time_limit else {}
     values |= _beneath(asked, spec, game.rom if game else None, env.reward_threshold)
     config = Config(**values | given)
+    if (
+        hardware.gpus
+        and config.batch_size >= 256
+        and config.device != "cpu"
+        and not config.in_process
+    ):
+        # One shard cannot serve as many samples as a GPU takes in such batches.
+        config = Config(**values | {"shards": min(4, max(1, hardware.cores // 4))} | given)
     if config.seed is None:
         config = config.replace(seed=secrets.randbelow(2**31))
     rules.check(config, [key for key in asked.given() if key not in inherited], bool(game))
@@ -129,24 +137,23 @@ def _place(config: Config, spec: Spec, hardware: Hardware) -> tuple[Config, int,
     device = config.device
     if device == "auto":
         device = "cuda" if hardware.gpus else "cpu"
-    small = spec.kind == "vector"
-    threads = config.learner_threads or (1 if small else min(8, max(1, hardware.cores // 2)))
-    config = config.replace(device=device, learner_threads=threads)
+    config = config.replace(device=device)
 
     if config.actors != "auto":
-        check_fleet_size(config.actors, hardware)
+        _check_fleet_size(config.actors, hardware)
         return config, config.actors, config.actors
     if config.in_process:
         return config, 1, 1
-    spare = min(
-        MAX_ACTORS, max(1, hardware.cores - (min(3, threads) if device == "cuda" else threads))
-    )
+    # A GPU learner's threads only decode, and are idle most of the time.
+    threads = min(learner_threads(config, spec, hardware.cores), 3 if device == "cuda" else 8)
+    spare = min(MAX_ACTORS, max(1, hardware.cores - threads))
+    at_hand = min(spare, max(1, hardware.cores - hardware.cores_to_come - threads))
     if config.samples_per_insert == "off":  # no one ever waits, so there is nothing to steer by
-        return config, spare, spare
-    return config, 1 if small or device == "cpu" else min(spare, 8), spare
+        return config, at_hand, at_hand
+    return config, 1 if spec.kind == "vector" or device == "cpu" else min(at_hand, 8), spare
 
 
-def check_fleet_size(actors: int, hardware: Hardware) -> None:
+def _check_fleet_size(actors: int, hardware: Hardware) -> None:
     if hardware.cluster and actors > hardware.cores:
         raise QfleetError(
             f"{actors} actors need {actors} CPUs, and the cluster has at most {hardware.cores}."

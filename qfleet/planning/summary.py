@@ -2,7 +2,7 @@
 
 import math
 
-from qfleet.planning import config_file, footprint, rules
+from qfleet.planning import config_file, footprint, hardware, rules
 from qfleet.planning.plan import Plan
 from qfleet.status_view import count
 
@@ -34,6 +34,7 @@ def dry_run(plan: Plan) -> str:
     config, spec = plan.config, plan.spec
     each = footprint.bytes_per_transition(config, spec)
     replay = each * config.capacity
+    threads = hardware.learner_threads(config, spec, plan.hardware.cores)
     evaluators = int(config.eval_share > 0)
     processes = _PROCESS_BYTES["with torch"]
     if not config.in_process:
@@ -46,7 +47,7 @@ def dry_run(plan: Plan) -> str:
     rows = {
         "roles": f"1 learner, {count(config.shards, 'shard')}, {count(plan.actors, 'actor')}, "
         f"{count(evaluators, 'evaluator')}",
-        "cores": f"{plan.actors} for actors and {config.learner_threads} for the learner, of "
+        "cores": f"{plan.actors} for actors and {threads} for the learner, of "
         f"{plan.hardware.cores}; shards and evaluation take what is left",
         "memory": f"{_size(replay)} of replay ({each:,.0f} bytes a transition in random play) and "
         f"about {_size(processes)} for processes, of {_size(plan.hardware.memory)}",
