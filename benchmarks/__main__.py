@@ -8,7 +8,10 @@ import os
 from benchmarks.options import Options
 from qfleet.fleet.ray_session import ONE_THREAD
 
-NAMES = ("actor", "replay", "train", "scale", "learner", "startup", "precision", "wide")
+NAMES = (
+    *("actor", "replay", "train", "scale", "learner", "startup", "precision", "wide"),
+    *("faults", "ratio", "memory"),
+)
 
 
 def main() -> None:

@@ -138,3 +138,26 @@ def test_a_nan_stops_the_run_and_leaves_a_good_checkpoint(train, tmp_path, fault
     policy = qfleet.load_policy(run)
     assert policy.updates > 0
     assert np.isfinite(policy.q_values([1.0])).all()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"preset": "cartpole", "target": "off", "advantage_learning": 0.5, "envs_per_actor": 4},
+        {"preset": "gridworld", "target": "polyak", "double": True, "envs_per_actor": 4},
+        {"preset": "rainbow", "target_every": 5},
+        {"preset": "nature", "distribution": "quantile", "precision": "bf16", "hidden": 16},
+        {"preset": "dqn2013", "max_grad_norm": 0.1},
+    ],
+    ids=lambda settings: settings.get("preset"),
+)
+def test_played_back_kernels_equal_eager_ones(train, monkeypatch, settings):
+    def state():
+        run = train("Acrobot-v1", steps=600, warmup=100, samples_per_insert=8, **settings)
+        return Checkpoints(run).latest(print)
+
+    played_back = state()
+    monkeypatch.setattr("qfleet_core.playback.can_be_recorded", lambda config: False)
+    assert played_back.updates > 30
+    np.testing.assert_equal(played_back.arrays, state().arrays)

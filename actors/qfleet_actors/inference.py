@@ -1,10 +1,13 @@
 """Q-values for acting, from NumPy to NumPy."""
 
+import functools
+
 import numpy as np
 import torch
 
 from qfleet_core.config import Config
 from qfleet_core.network import QNetwork
+from qfleet_core.playback import Playback, gains_from_playback
 from qfleet_core.roles import Weights
 from qfleet_core.spec import Spec
 
@@ -25,8 +28,24 @@ class Inference:
             return self.network(torch.from_numpy(observations)).numpy()
 
 
+class PlayedBackInference(Inference):
+    """For batches of one size. Each result overwrites the last."""
+
+    def __init__(self, network: QNetwork, batch_size: int) -> None:
+        super().__init__(network.requires_grad_(False))
+        spec = network.input.spec
+        self._observations = np.zeros((batch_size, *spec.shape), spec.dtype)
+        self._forward = Playback(functools.partial(network, torch.from_numpy(self._observations)))
+
+    def __call__(self, observations: np.ndarray) -> np.ndarray:
+        self._observations[:] = observations
+        return self._forward().numpy()
+
+
 def actor_inference(config: Config, spec: Spec) -> Inference:
     network = QNetwork(config, spec)
+    if gains_from_playback(config, spec):
+        return PlayedBackInference(network, config.envs_per_actor)
     # The small torso is cheap beside an emulator, and gains more from fresh weights.
     large = config.network in ("dqn2013", "nature") and min(spec.input_shape[1:]) >= 64
     if config.actor_precision == "auto" and large and spec.dtype == "uint8":

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from qfleet_core.playback import can_be_recorded
 from qfleet_core.roles import Weights
 from qfleet_core.spec import Spec
 from qfleet_core.td import Batch
@@ -38,9 +39,6 @@ class CudaEngine(Engine):
     def __init__(self, dqn: DQN, spec: Spec, updates: int, batches: int, threads: int) -> None:
         super().__init__(dqn, spec, updates)
         torch.backends.cudnn.benchmark = not torch.backends.cudnn.deterministic
-        s_tm1, s_t = torch.from_numpy(self._observations).to(dqn.device).zero_()
-        r_t, discount_t, weight = torch.zeros(3, self._batch_size, device=dqn.device)
-        self._input = Batch(s_tm1, r_t.long(), r_t, discount_t, s_t, weight)
         self._free = [_Slot(self._input, batches) for _ in range(_SLOTS)]
         self._busy: deque[tuple[_Slot, Draw]] = deque()
         self._copy_stream = torch.cuda.Stream()
@@ -52,9 +50,7 @@ class CudaEngine(Engine):
         self._copied_at: int | None = None
         self._threads = threads
         self._decoders = ThreadPoolExecutor(threads)
-        # A graph would freeze whatever users' code does in Python, so theirs runs eagerly.
-        built_in = isinstance(dqn.config.network, str) and isinstance(dqn.config.loss, str)
-        self._graph = self._capture() if built_in else None
+        self._graph = self._capture() if can_be_recorded(dqn.config) else None
 
     def _capture(self) -> torch.cuda.CUDAGraph:
         state = list(self._dqn.state().values())

@@ -1,10 +1,13 @@
 """Runs the updates of a draw, on the CPU."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from qfleet_core.playback import Playback, gains_from_playback
 from qfleet_core.roles import Weights
 from qfleet_core.spec import Spec
 from qfleet_core.td import Batch
@@ -27,20 +30,26 @@ class Engine:
         self._spec = spec
         self._batch_size = dqn.config.batch_size
         # One batch at a time, so that the observations are still in the cache when they are used.
-        self._observations = np.empty((2, self._batch_size, *spec.shape), spec.dtype)
+        s_tm1, s_t = torch.from_numpy(np.zeros((2, self._batch_size, *spec.shape), spec.dtype))
+        r_t, discount_t, weight = torch.zeros(3, self._batch_size)
+        batch = Batch(s_tm1, r_t.long(), r_t, discount_t, s_t, weight)
+        self._input = Batch(*(tensor.to(dqn.device) for tensor in batch))
+        self._update_on_input: Callable[[], tuple[Tensor, Tensor]] = lambda: dqn.update(self._input)
+        if dqn.device.type == "cpu" and gains_from_playback(dqn.config, spec):
+            self._update_on_input = Playback(self._update_on_input)
 
     def learn(self, draw: Draw, beta: float) -> list[Lesson]:
         """Start this draw's updates. Returns the lessons that are complete by now."""
-        s_tm1, s_t = torch.from_numpy(self._observations)
-        losses, priorities = [], []
-        columns = zip(*map(torch.from_numpy, self._columns(draw, beta)), strict=True)
-        for i, (a_tm1, r_t, discount_t, weight) in enumerate(columns):
-            draw.decode(self._spec, i * self._batch_size, *self._observations)
-            loss, priority = self._dqn.update(Batch(s_tm1, a_tm1, r_t, discount_t, s_t, weight))
+        s_tm1, a_tm1, r_t, discount_t, s_t, weight = (tensor.numpy() for tensor in self._input)
+        columns = self._columns(draw, beta)
+        losses, priorities = np.empty(len(columns[0])), np.empty(columns[0].shape, np.float32)
+        for i, batch in enumerate(zip(*columns, strict=True)):
+            a_tm1[:], r_t[:], discount_t[:], weight[:] = batch
+            draw.decode(self._spec, i * self._batch_size, s_tm1, s_t)
+            loss, new_priorities = self._update_on_input()
+            losses[i], priorities[i] = loss.item(), new_priorities.float().numpy()
             self._count_update()
-            losses.append(loss)
-            priorities.append(priority)
-        return [Lesson(draw, torch.stack(losses).numpy(), torch.cat(priorities).float().numpy())]
+        return [Lesson(draw, losses, priorities.reshape(-1))]
 
     def finish(self) -> list[Lesson]:
         """Wait for the lessons that are still under way."""
@@ -58,8 +67,8 @@ class Engine:
         """Actions, rewards, discounts and weights, each [batches, batch_size]."""
         rows = draw.rows.reshape(-1, self._batch_size)
         return (
-            rows["action"].astype(np.int64),
-            rows["reward"].copy(),
-            rows["discount"].copy(),
+            rows["action"],
+            rows["reward"],
+            rows["discount"],
             draw.weights(beta, self._batch_size),
         )

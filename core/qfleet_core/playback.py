@@ -1,0 +1,86 @@
+"""The CPU's counterpart of a CUDA graph.
+
+With a small dense network, torch spends more time on modules, autograd and allocation than on
+arithmetic. So the kernels of one call are recorded, and from then on run again in place.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from qfleet_core.config import Config
+from qfleet_core.spec import Spec
+
+Result = TypeVar("Result")
+
+
+def can_be_recorded(config: Config) -> bool:
+    """A recording would freeze whatever users' code does in Python."""
+    return isinstance(config.network, str) and isinstance(config.loss, str)
+
+
+def gains_from_playback(config: Config, spec: Spec) -> bool:
+    return spec.kind == "vector" and can_be_recorded(config)
+
+
+class Playback(Generic[Result]):
+    """`work` must read its input from the same tensors each time. Its result is overwritten."""
+
+    def __init__(self, work: Callable[[], Result]) -> None:
+        self._work = work
+        self._kernels: list[Callable[[], object]] = []
+
+    def __call__(self) -> Result:
+        if not self._kernels:
+            with _Recorder(self._kernels):
+                self._result = self._work()
+        else:
+            with torch.inference_mode():
+                for kernel in self._kernels:
+                    kernel()
+        return self._result
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, kernels: list[Callable[[], object]]) -> None:
+        super().__init__()
+        self._kernels = kernels
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = functools.partial(op, *args, **kwargs or {})
+        result = call()
+        if op._schema.is_mutable:
+            self._kernels.append(call)
+        elif not op.is_view:  # a view follows its base by itself
+            self._kernels.append(_into(result, op, call))
+        return result
+
+
+def _into(result: Any, op: Any, call: functools.partial) -> Callable[[], object]:
+    """A call that leaves its result where the recorded one is."""
+    inputs = [(argument.name, argument.type) for argument in op._schema.arguments]
+    for name in op.overloadpacket.overloads() if isinstance(result, Tensor) else ():
+        variant = getattr(op.overloadpacket, name)
+        *rest, last = variant._schema.arguments
+        if last.is_out and [(argument.name, argument.type) for argument in rest] == inputs:
+            return functools.partial(
+                variant._op, *call.args, **call.keywords, **{last.name: result}
+            )
+
+    def compute_and_copy() -> None:
+        pairs = (
+            [(result, call())] if isinstance(result, Tensor) else zip(result, call(), strict=True)
+        )
+        for old, new in pairs:
+            if old is not None:
+                old.copy_(new)
+
+    return compute_and_copy
