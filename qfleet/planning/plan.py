@@ -38,14 +38,8 @@ def make_plan(asked: Config, hardware: Hardware, inherited: Collection[str] = ()
     values = {"eval_max_steps": env.time_limit} if env.time_limit else {}
     values |= _beneath(asked, spec, game.rom if game else None, env.reward_threshold)
     config = Config(**values | given)
-    if (
-        hardware.gpus
-        and config.batch_size >= 256
-        and config.device != "cpu"
-        and not config.in_process
-    ):
-        # One shard cannot serve as many samples as a GPU takes in such batches.
-        config = Config(**values | {"shards": min(4, max(1, hardware.cores // 4))} | given)
+    if "shards" not in given:
+        config = config.replace(shards=_shards_for(config, hardware))
     if config.seed is None:
         config = config.replace(seed=secrets.randbelow(2**31))
     rules.check(config, [key for key in asked.given() if key not in inherited], bool(game))
@@ -127,6 +121,12 @@ def _check_network(config: Config, spec: Spec) -> None:
     except (RuntimeError, TypeError) as error:
         shape = ", ".join(map(str, ("batch", *spec.input_shape)))
         raise QfleetError(f"The network fails on floats of shape [{shape}]: {error}") from error
+
+
+def _shards_for(config: Config, hardware: Hardware) -> int:
+    """One shard cannot serve as many samples as a GPU takes in large batches."""
+    on_gpu = hardware.gpus and config.device != "cpu" and not config.in_process
+    return min(4, max(1, hardware.cores // 4)) if on_gpu and config.batch_size >= 256 else 1
 
 
 def _place(config: Config, spec: Spec, hardware: Hardware) -> tuple[Config, int, int]:
