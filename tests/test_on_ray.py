@@ -128,7 +128,7 @@ def slowed(live, name, stage):
         time.sleep(0.5)
         process.resume()
         status = live.run.status()
-        return status["bottleneck"] == stage and "% of the time" in status["advice"]
+        return status["bottleneck"] == stage and "not answered" not in status["advice"]
 
     wait_for(blamed, f"{stage} to be named")
 

@@ -48,7 +48,12 @@ def actor_inference(config: Config, spec: Spec) -> Inference:
         return PlayedBackInference(network, config.envs_per_actor)
     # The small torso is cheap beside an emulator, and gains more from fresh weights.
     large = config.network in ("dqn2013", "nature") and min(spec.input_shape[1:]) >= 64
-    if config.actor_precision == "auto" and large and spec.dtype == "uint8":
+    if (
+        config.actor_precision == "auto"
+        and large
+        and spec.dtype == "uint8"
+        and not spec.channels_last
+    ):
         from qfleet_actors.quantized import QuantizedInference
 
         return QuantizedInference(network)

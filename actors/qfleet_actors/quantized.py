@@ -3,6 +3,7 @@
 Those layers are nearly all of the work. The rest, and so the Q-values, stay in fp32.
 """
 
+import math
 import os
 from typing import Any
 
@@ -46,20 +47,21 @@ class QuantizedInference(Inference):
 
     @torch.inference_mode()
     def __call__(self, observations: np.ndarray) -> np.ndarray:
-        x = self.network.input(torch.from_numpy(observations))
-        self._session = self._session or self._compile(x[:_CALIBRATION_STATES])
-        pixels = x.permute(0, 2, 3, 1).numpy().reshape(self._input_shape)
+        images, layer = torch.from_numpy(observations), self.network.input
+        self._session = self._session or self._compile(layer(images[:_CALIBRATION_STATES]))
+        pixels = layer.in_one_pass(images, *self._input_levels).numpy().reshape(self._input_shape)
         (features,) = self._session.run(None, {"x": pixels})
         outputs = self.network.read_out(self._rest(torch.from_numpy(features)))
         return self.network.expectation(outputs).numpy()
 
     def _compile(self, x: Tensor) -> onnxruntime.InferenceSession:
         graph, layer = _Graph(), self.network.input
-        # A step that fits every possible pixel. The background, at 0, is exact.
-        step = float(layer.scale) * (255 + float(layer.centre.max() - layer.centre.min())) / 255
-        zero = np.uint8(round(float(layer.scale * layer.centre.max()) / step))
+        # Levels that fit every possible pixel. The background, at 0, is exact.
+        scale, low, high = float(layer.scale), float(layer.centre.min()), float(layer.centre.max())
+        step = scale * ((255 + high - low) / 253 if high else 1)
+        zero = np.uint8(math.ceil(scale * high / step))
+        self._input_levels = (step, int(zero))
         self._input_shape = (-1, *regroup(x, self._convs[0])[0].permute(0, 2, 3, 1).shape[1:])
-        graph.add("QuantizeLinear", np.float32(step), zero)
         graph.add("Transpose", perm=[0, 3, 1, 2])  # the runtime cancels both transposes
         for i, conv in enumerate(self._convs):
             inputs, kernel, _, stride, padding = regroup(x, conv)
@@ -125,7 +127,7 @@ class _Graph:
         graph = helper.make_graph(
             self._nodes,
             "torso",
-            [helper.make_tensor_value_info("x", TensorProto.FLOAT, shape)],
+            [helper.make_tensor_value_info("x", TensorProto.UINT8, shape)],
             [helper.make_tensor_value_info(self._last, TensorProto.FLOAT, ["batch", "features"])],
             self._constants,
         )

@@ -39,7 +39,7 @@ class Input(nn.Module):
         if self._as_is:
             return observations
         if self._bytes and observations.is_cpu and not torch.compiler.is_exporting():
-            return self._in_one_pass(observations)
+            return self.in_one_pass(observations).permute(0, 3, 1, 2)
         x = self._arrange(observations)
         if x.is_cuda and x.dim() == 4 and torch.is_autocast_enabled("cuda"):
             # One kernel, straight into the type and the layout that convolutions want.
@@ -53,17 +53,20 @@ class Input(nn.Module):
         x = observations.reshape(-1, *self.spec.input_shape)
         return x if self._pool == (1, 1) else functional.avg_pool2d(x.float(), self._pool)
 
-    def _in_one_pass(self, observations: Tensor) -> Tensor:
+    def in_one_pass(self, observations: Tensor, step: float | None = None, zero: int = 0) -> Tensor:
+        """Byte images -> [batch, H, W, C]. With a `step`, as the bytes round(x / step) + zero."""
         from qfleet_core.pixels import pixel_kernel  # Numba is slow to import
 
-        out = torch.empty(len(observations), *self.shape[1:], self.shape[0])
+        dtype = torch.uint8 if step else torch.float32
+        out = torch.empty(len(observations), *self.shape[1:], self.shape[0], dtype=dtype)
         pixel_kernel(self.spec.input_shape, self._pool)(
             observations.flatten(1).contiguous().numpy(),
             self.centre.permute(1, 2, 0).flatten().numpy(),
-            self.scale.item(),
+            self.scale.item() / (step or 1),
+            zero + 0.5 if step else 0.0,
             out.flatten(1).numpy(),
         )
-        return out.permute(0, 3, 1, 2)
+        return out
 
     def fit(self, observations: Tensor) -> None:
         """Take the background out of images, and standardise features that are no flags."""

@@ -19,9 +19,11 @@ def pixel_kernel(shape: tuple[int, ...], pool: tuple[int, int]) -> Callable[...,
     height, width = in_height // down, in_width // across
 
     @njit(cache=True, nogil=True, fastmath={"contract"})
-    def kernel(images: np.ndarray, centre: np.ndarray, scale: float, out: np.ndarray) -> None:
-        """[batch, C * H * W] bytes -> [batch, h * w * C] floats. `centre` is [h * w * C] too."""
-        gain, share = np.float32(scale), np.float32(1 / (down * across))
+    def kernel(
+        images: np.ndarray, centre: np.ndarray, scale: float, offset: float, out: np.ndarray
+    ) -> None:
+        """[batch, C * H * W] bytes -> `out` [batch, h * w * C]. `centre` is [h * w * C] too."""
+        gain, lift, share = np.float32(scale), np.float32(offset), np.float32(1 / (down * across))
         for i in range(len(images)):
             for y in range(height):
                 row = images[i, y * down * in_width :]
@@ -34,6 +36,6 @@ def pixel_kernel(shape: tuple[int, ...], pool: tuple[int, int]) -> Callable[...,
                                 pixel = row[(c * in_height + dy) * in_width + x * across + dx]
                                 total = np.int32(total + pixel)
                         at = x * channels + c
-                        line[at] = (np.float32(total) * share - middle[at]) * gain
+                        line[at] = (np.float32(total) * share - middle[at]) * gain + lift
 
     return kernel

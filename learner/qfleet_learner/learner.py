@@ -22,7 +22,8 @@ from qfleet_replay.reader import Reader
 _WARM_STATES, _WARM_BYTES = 512, 2**23  # drawn to fit the input layer
 _PROBE_BYTES = 2**20  # of those, kept as the probe
 _PROBE_SECONDS = 2.0
-_BROADCAST_SHARE = 0.05  # of the learner's time, at most
+# Of this thread's time, at most. Beside a GPU it has time to spare.
+_BROADCAST_SHARE = {"cpu": 0.02, "cuda": 0.05}
 
 
 class Learner:
@@ -133,7 +134,8 @@ class Learner:
         affordable = self._config.in_process or now >= self._next_broadcast
         if due and affordable and (weights := self._engine.weights_soon()):
             self._broadcast(weights)
-            self._next_broadcast = now + min(1, (time.monotonic() - now) / _BROADCAST_SHARE)
+            pause = (time.monotonic() - now) / _BROADCAST_SHARE[self._config.device]
+            self._next_broadcast = now + min(1, pause)
 
     def _broadcast(self, weights: Weights) -> None:
         self._publish(weights)
@@ -164,7 +166,7 @@ class Learner:
             self._saved_at, self._saved_updates = now, self.updates
         if self._probe is not None and (events or now >= self._probed_at + _PROBE_SECONDS):
             self._gauges["mean_max_q"] = self._mean_max_q(self._probe)
-            self._probed_at = now + 100 * (time.monotonic() - now)  # at most 1% of the time
+            self._probed_at = now + min(10, 100 * (time.monotonic() - now))  # 1% of the time
         counters = {"updates": self.updates, "samples": self.updates * self._config.batch_size}
         return Report(counters, dict(self._gauges), events, self._done)
 

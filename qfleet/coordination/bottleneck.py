@@ -44,6 +44,8 @@ def diagnose(
         return Diagnosis("actors", f"{waits}: add about {count(more, 'actor')}")
     if not paced:
         return Diagnosis("learner", "no ratio is set and the learner is busy: actors run free")
+    if _asleep(playing) < _NOTABLE:
+        return Diagnosis("learner", "it is busy and so are the actors: the fleet is in balance")
     waits = f"the actors wait {_asleep(playing):.0%} of the time"
     return Diagnosis("learner", f"{waits}: use a faster device, or lower samples_per_insert")
 

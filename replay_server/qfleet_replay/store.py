@@ -60,7 +60,7 @@ class Store:
             rows["stop"].tolist(),
             strict=True,
         )
-        clips = [memoryview(self._frames[segment])[start:stop] for segment, start, stop in spans]
+        clips = [self._frames[segment][start:stop] for segment, start, stop in spans]
         lengths = rows["stop"] - rows["start"]
         rows["stop"] = lengths.cumsum()
         rows["start"] = rows["stop"] - lengths

@@ -1,0 +1,51 @@
+"""From waiting times to advice, and to the size of an `auto` fleet."""
+
+import pytest
+
+from qfleet.coordination.bottleneck import diagnose, right_size
+from qfleet.coordination.member import Member
+from qfleet.fleet.base import WORK, Reported
+from qfleet_core.roles import Report
+
+
+def member(kind, **shares):
+    member = Member(kind, kind, 0, pid=1)
+    for seconds in (1, 5):
+        waits = {reason: share * seconds for reason, share in shares.items()}
+        member.hear(Reported(kind, Report({WORK[kind]: 100 * seconds}), seconds, waits))
+    return member
+
+
+@pytest.mark.parametrize(
+    ("learner", "idle_shard", "asleep", "stage", "advice"),
+    [
+        (
+            {"actors": 0.62},
+            0.9,
+            0,
+            "actors",
+            "the learner waits 62% of the time: add about 10 actors",
+        ),
+        ({"replay": 0.5}, 0.9, 0.5, "replay", "add shards"),
+        ({"actors": 0.5}, 0.1, 0.5, "replay", "add shards"),
+        ({}, 0.9, 0.7, "learner", "the actors wait 70% of the time"),
+        ({"actors": 0.05}, 0.9, 0.05, "learner", "in balance"),
+    ],
+)
+def test_the_stage_that_others_wait_for_is_named(learner, idle_shard, asleep, stage, advice):
+    shards, actors = [member("shard", requests=idle_shard)], [member("actor", credit=asleep)] * 6
+    diagnosis = diagnose(member("learner", **learner), shards, actors, paced=True)
+    assert diagnosis.stage == stage
+    assert advice in diagnosis.advice
+
+
+@pytest.mark.parametrize("start", [1, 5, 64])
+@pytest.mark.parametrize(("needed", "limit"), [(0.3, 100), (12, 100), (500, 100)])
+def test_an_auto_fleet_settles_near_what_the_learner_needs(start, needed, limit):
+    sizes = [start]
+    for _ in range(8):
+        supply = sizes[-1] / needed
+        actors = [member("actor", credit=max(0, 1 - 1 / supply))] * sizes[-1]
+        sizes.append(right_size(member("learner", actors=max(0, 1 - supply)), actors, limit))
+    assert sizes[-1] == sizes[-2]
+    assert min(limit, 0.9 * needed) <= sizes[-1] <= min(limit, max(1, 2 * needed))
