@@ -1,5 +1,6 @@
 """The replay: samples for each CPU second of shard and client, and memory for each transition."""
 
+import os
 import tempfile
 from pathlib import Path
 from statistics import fmean
@@ -18,6 +19,8 @@ TRANSITIONS = 200_000
 
 
 def measure(options: Options) -> dict:
+    # Everyone gets one core. Across two, Reverb's threads lose time in waking each other.
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     plan = rig.apex("seaquest", device="cpu")
     recording = rig.record(plan, steps=8192)
     figures: dict = _fill_and_sample(plan, recording, options.seconds)

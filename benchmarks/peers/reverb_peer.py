@@ -1,7 +1,6 @@
 """Reverb's prioritised table, served over gRPC by a second process."""
 
 import multiprocessing
-import os
 from multiprocessing.connection import Connection
 
 import numpy as np
@@ -15,8 +14,6 @@ CHUNK = 8  # steps compressed together: longer chunks save memory but slow down 
 
 
 def replay(recording: str, transitions: int, seconds: float) -> Figures:
-    # On one core its threads hand work over without waking another, which saves CPU time.
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     # A client bypasses gRPC if it finds the server in its own process.
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)

@@ -17,7 +17,7 @@ class Store:
         self.next_key = 0
         self._rows = np.zeros(capacity, ROW)
         self._segment_of = np.zeros(capacity, np.int64)
-        self._frames: dict[int, bytes] = {}
+        self._frames: dict[int, bytes | memoryview] = {}
         self._next_segment = 0
         self._frame_bytes = 0
 
@@ -40,7 +40,10 @@ class Store:
         slots = keys % self.capacity
         self._rows[slots] = rows
         self._segment_of[slots] = self._next_segment
-        self._frames[self._next_segment] = bytes(segment.frames)
+        frames = bytes(segment.frames)
+        # A short clip is quicker to copy than to view.
+        long_clips = len(frames) > 64 * len(segment)
+        self._frames[self._next_segment] = memoryview(frames) if long_clips else frames
         self._frame_bytes += len(segment.frames)
         self._next_segment += 1
         oldest_needed = self._segment_of[self.oldest_key % self.capacity]
