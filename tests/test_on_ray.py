@@ -103,16 +103,16 @@ def test_roles_come_back_the_fleet_scales_and_a_killed_run_resumes(tmp_path):
 
         live.process.kill()
         live.ended()
-    killed = live.run.status()
-    assert killed["state"] == "failed"
 
-    with Live(out, "resume", out, "--shards", "1") as live:
-        status = live.until(
-            lambda s: s["steps"] > killed["steps"] and s["updates"] > killed["updates"]
-        )
-        assert status["replay_size"] >= killed["replay_size"]
-        live.process.terminate()
-        assert live.ended() == 0
+    for shards, ending, code in ((1, signal.SIGKILL, -9), (2, signal.SIGTERM, 0)):
+        killed = live.run.status()
+        assert killed["state"] == "failed"
+        with Live(out, "resume", out, "--shards", shards) as live:
+            status = live.until(lambda s, old=killed: s["steps"] > old["steps"])
+            assert status["replay_size"] >= killed["replay_size"]
+            live.until(lambda s, old=killed: s["updates"] > old["updates"])
+            live.process.send_signal(ending)
+            assert live.ended() == code
     status = live.run.status()
     assert status["state"] == "stopped"
     assert_ratio(status, 8, 500)

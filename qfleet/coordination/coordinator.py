@@ -113,7 +113,7 @@ class Coordinator:
         learner.finish = True
         if not self._until(lambda: learner.done, _LEARNER_PATIENCE_SECONDS):
             self._scribe.event("The learner does not answer. Its last checkpoint stands.")
-        if not (tally.facts["solved"] or self._stopping()):
+        if tally.totals["updates"] and not (tally.facts["solved"] or self._stopping()):
             roster.start_evaluator()
             for evaluator in tally.of_kind("evaluator"):
                 evaluator.finish = True
