@@ -1,4 +1,4 @@
-"""Each process's resident memory over 30 minutes with a full replay."""
+"""Each process's own memory over 30 minutes with a full replay."""
 
 import time
 from statistics import median
@@ -6,7 +6,6 @@ from statistics import median
 import psutil
 
 from benchmarks.options import Options
-from benchmarks.peers import meter
 from benchmarks.training import training
 
 CAPACITY = 20_000
@@ -22,7 +21,7 @@ def measure(options: Options) -> dict:
         readings: dict[str, list[float]] = {name: [] for name in pids}
         for _ in range(6 * MINUTES):
             for name, pid in pids.items():
-                readings[name].append(meter.resident_bytes(pid) / 1e6)
+                readings[name].append(_own_bytes(pid) / 1e6)
             time.sleep(10)
         figures: dict = {"steps": run.status()["steps"]}
     for name, megabytes in readings.items():
@@ -33,3 +32,9 @@ def measure(options: Options) -> dict:
             "growth": last / first - 1,
         }
     return figures
+
+
+def _own_bytes(pid: int) -> int:
+    """Without the pages of files: the kernel drops idle ones, which would hide a leak."""
+    memory = psutil.Process(pid).memory_info()
+    return memory.rss - memory.shared
