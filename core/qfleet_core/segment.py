@@ -51,7 +51,7 @@ class Segment:
         self, spec: Spec, which: slice, places: np.ndarray, out: np.ndarray, next_out: np.ndarray
     ) -> None:
         """Write the observations of `rows[which]` to `out[places]` and `next_out[places]`."""
-        shape = (len(out), spec.stack * spec.frame_bytes)
+        shape = (len(out), spec.observation_bytes)
         _decode(
             self.rows[which],
             np.frombuffer(self.frames, np.uint8),

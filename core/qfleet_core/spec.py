@@ -22,8 +22,12 @@ class Spec:
     pixel_range: float = 1.0
 
     @property
+    def observation_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
     def frame_bytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize // self.stack
+        return self.observation_bytes // self.stack
 
     @property
     def row_bytes(self) -> int:

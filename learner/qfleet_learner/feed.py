@@ -12,7 +12,7 @@ _MAX_DRAW_BYTES = 2**27
 def batches_per_draw(config: Config, spec: Spec) -> int:
     """Larger draws spread the cost of a request; smaller ones get fresher priorities."""
     samples = 2048 if config.device == "cuda" else 1024 if spec.kind == "vector" else 256
-    samples = min(samples, _MAX_DRAW_BYTES // (2 * spec.stack * spec.frame_bytes))
+    samples = min(samples, _MAX_DRAW_BYTES // (2 * spec.observation_bytes))
     return max(1, min(16, samples // config.batch_size))
 
 

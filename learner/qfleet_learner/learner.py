@@ -96,7 +96,7 @@ class Learner:
             if self._directive.finish and reader.complete:
                 return self._finish()
         elif reader.complete and not reader.on_order:
-            fits = _WARM_BYTES // (self._spec.stack * self._spec.frame_bytes)
+            fits = _WARM_BYTES // self._spec.observation_bytes
             reader.order(min(_WARM_STATES, max(16, fits)))
         return self._feed.waiting_for()
 
@@ -104,7 +104,7 @@ class Learner:
         states = np.empty((2, len(draw), *self._spec.shape), self._spec.dtype)
         draw.decode(self._spec, 0, *states)
         seen = torch.from_numpy(states[0]).to(self._dqn.device)
-        self._probe = seen[: max(16, _PROBE_BYTES // states[0, 0].nbytes)].clone()
+        self._probe = seen[: max(16, _PROBE_BYTES // self._spec.observation_bytes)].clone()
         if self._config.normalize:
             self._dqn.online.input.fit(seen)
             self._dqn.sync_target()
