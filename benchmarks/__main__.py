@@ -10,7 +10,7 @@ from qfleet.fleet.ray_session import ONE_THREAD
 
 NAMES = (
     *("actor", "replay", "train", "scale", "learner", "startup", "precision", "wide"),
-    *("faults", "ratio", "memory"),
+    *("faults", "ratio", "memory", "pong"),
 )
 
 
@@ -21,9 +21,12 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--seconds", type=float, default=5, help="the length of one measurement")
     parser.add_argument("--run", help="precision: the run folder of a trained agent")
+    parser.add_argument(
+        "--patience", type=float, default=15, help="pong: stop a peer at this many times our time"
+    )
     arguments = parser.parse_args()
     os.environ.update(ONE_THREAD)  # a pool of threads spends CPU seconds on waiting
-    options = Options(not arguments.no_peers, arguments.seconds, arguments.run)
+    options = Options(not arguments.no_peers, arguments.seconds, arguments.run, arguments.patience)
     figures = importlib.import_module(f"benchmarks.{arguments.name}").measure(options)
     if arguments.json:
         print(json.dumps(figures))

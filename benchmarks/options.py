@@ -11,6 +11,7 @@ class Options:
     peers: bool
     seconds: float
     run: str | None
+    patience: float
 
     def peer(self, name: str, task: str, **arguments: object) -> dict[str, float] | None:
         """A peer's figures, or None if peers are off or this one cannot run here."""

@@ -58,7 +58,7 @@ def resume(
 ) -> Run:
     """Go on with a run. A new budget replaces the old one; placement may change too."""
     started, run = time.monotonic(), Run(run)
-    recorded = run.settings()
+    recorded = record.completed(run.settings())
     changed = Config(env="", **{k: v for k, v in settings.items() if k != "env"}).given()
     for key in changed.keys() - {*rules.BUDGET, *rules.PLACEMENT, *_CODE}:
         raise QfleetError(f"{key} cannot change in a run: only the budget and the placement can.")

@@ -58,6 +58,7 @@ def test_a_typed_file_means_the_same_as_a_clean_one(read, typed):
         ("replay: uniform\nalpha: 0.7", "alpha has no effect unless replay is prioritized"),
         ("protocol: sticky", "protocol has no effect unless the environment is an Atari game"),
         ("network: nature", "needs images"),
+        ("shift_share: 0.5", "shift_share needs images"),
         ("network: natur", "Did you mean 'nature'"),
         ("preset: dqn", "preset is one of"),
         ("env_args: {gravity: 1}", "gravity"),
@@ -127,6 +128,25 @@ def test_a_free_running_fleet_takes_only_the_cores_that_are_up():
     cluster = Hardware(10_000, 1, 10**11, cluster=True, cores_to_come=9_980)
     plan = make_plan(Config(env="pong", preset="apex"), cluster)
     assert (plan.actors, plan.max_actors, plan.config.shards) == (17, 17, 4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "preset"),
+    [
+        ({"time": "10min"}, 0, "fast"),
+        ({"time": "1h"}, 0, "long"),
+        ({"time": "1h", "steps": "1M"}, 0, "fast"),
+        ({"time": "1h", "until_score": 18}, 0, "fast"),
+        ({}, 0, "long"),
+        ({"time": "10min"}, 1, "long"),
+        ({"time": "10min", "device": "cpu"}, 1, "fast"),
+        ({"steps": "50k"}, 1, "fast"),
+        ({"time": "1h", "preset": "fast"}, 1, "fast"),
+    ],
+)
+def test_the_atari_recipe_follows_the_budget_and_the_hardware(settings, gpus, preset):
+    plan = make_plan(Config(env="pong", **settings), Hardware(8, gpus, 10**11))
+    assert plan.recorded["preset"] == preset
 
 
 def test_the_reference_page_is_current():

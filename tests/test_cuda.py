@@ -47,7 +47,7 @@ def distance(a, b):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"preset": "fast", "target_every": 3},
+        {"preset": "fast", "target_every": 3, "shift_share": 0},
         {"preset": "apex", "target_every": 3},
         {"preset": "rainbow", "noise": 0, "target": "polyak"},
         {"preset": "nature", "distribution": "quantile"},
@@ -67,6 +67,7 @@ def test_captured_updates_equal_eager_ones(settings):
 @pytest.mark.parametrize("preset", ["fast", "apex"])
 def test_the_gpu_learns_what_the_cpu_learns(preset, precision, tolerance):
     settings = {"preset": preset, "batch_size": BATCH, "optimizer": "sgd", "lr": 1e-3}
+    settings["shift_share"] = 0  # each device draws its own shifts
     on_gpu = plan_for("seaquest", device="cuda", precision=precision, **settings)
     on_cpu = plan_for("seaquest", device="cpu", precision="fp32", **settings)
     draws = draws_for(on_cpu)
@@ -75,8 +76,9 @@ def test_the_gpu_learns_what_the_cpu_learns(preset, precision, tolerance):
     assert distance(ours[1], reference[1]) < tolerance
 
 
-def test_a_captured_update_draws_new_noise():
-    plan = plan_for("seaquest", preset="rainbow", lr=1e-20, device="cuda")
+@pytest.mark.parametrize("preset", ["rainbow", "fast"])
+def test_a_captured_update_draws_new_noise_and_shifts(preset):
+    plan = plan_for("seaquest", preset=preset, lr=1e-20, device="cuda")
     draw = draw_of_play(plan, BATCH, seed=0)
     first, second = learn(plan, [draw, draw], "cuda")[0].reshape(2, -1)
     assert not np.allclose(first, second, rtol=0, atol=1e-6)

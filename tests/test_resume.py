@@ -137,3 +137,4 @@ def test_a_run_folder_in_format_1_opens_whole(tmp_path, name):
     assert after["replay_size"] == status["replay_size"] + 64
     assert after["updates"] > status["updates"]
     assert not after["events"]
+    assert run.settings()["shift_share"] == 0  # it learns on as it began

@@ -13,6 +13,7 @@ from qfleet_core.layers import Input, NoisyLinear
 from qfleet_core.spec import Spec
 from qfleet_core.torsos import regroup
 from qfleet_learner.optimizers import make_optimizer
+from qfleet_learner.shift import shift_
 from qfleet_learner.update import DQN
 
 BEFORE, AFTER = torch.eye(2)[:1], torch.eye(2)[1:]
@@ -174,3 +175,15 @@ def test_the_one_pass_input_equals_torchs(shape, pool):
 def test_regrouping_pixels_leaves_a_convolution_as_it_is(kernel, stride, width):
     conv, x = nn.Conv2d(4, 16, kernel, stride), torch.randn(2, 4, 30, width)
     torch.testing.assert_close(nn.functional.conv2d(*regroup(x, conv)), conv(x), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_a_shift_moves_all_frames_of_an_image_alike_by_each_of_nine_offsets(layout):
+    torch.manual_seed(0)
+    x = torch.zeros(200, 2, 5, 7).contiguous(memory_format=layout)
+    x[:, :, 2, 3] = torch.tensor([1.0, 2.0])
+    shift_(x)
+    assert torch.equal(2 * x[:, 0], x[:, 1])
+    assert x[:, 0].sum((1, 2)).tolist() == [1] * 200
+    places = {tuple(place) for place in x[:, 0].nonzero()[:, 1:].tolist()}
+    assert places == {(row, column) for row in (1, 2, 3) for column in (2, 3, 4)}

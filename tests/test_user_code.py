@@ -161,7 +161,7 @@ def test_training_leaves_the_users_torch_as_it_was(train):
 
 def test_the_recipe_follows_the_kind_of_environment():
     presets = [plan_for(target).config.preset for target in ("pong", PixelCatch, "Acrobot-v1")]
-    assert presets == ["fast", "image", "vector"]
+    assert presets == ["long", "image", "vector"]
     assert plan_for("Acrobot-v1").config.until_score == -100
     assert plan_for("Acrobot-v1", steps=99).config.until_score is None
     assert plan_for("space_invaders", preset="dqn2013").config.frame_skip == 3

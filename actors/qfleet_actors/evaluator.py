@@ -15,6 +15,7 @@ from qfleet_core.roles import Directive, Report, Weights
 
 MAX_ENVS = 10
 _MIN_GAP_STEPS = 2000
+_REACH = 0.2  # a share of `until_score`
 
 
 def play(
@@ -65,7 +66,7 @@ class Evaluator:
         self._offered: Weights | None = None
         self._version: int | None = None  # being evaluated, or evaluated last
         self._work: Iterator[np.ndarray] | None = None
-        self._due = 0
+        self._due = _MIN_GAP_STEPS / config.eval_share
         self._steps = 0
         self._gauges: dict[str, float] = {}
         self._evaluations: list[Evaluation] = []
@@ -81,7 +82,8 @@ class Evaluator:
         weights, known = self._offered, self._directive
         if weights is not None and weights.version != self._version:
             final = known.finish and weights.version == known.updates
-            if final or (self._work is None and weights.version and known.steps >= self._due):
+            due = known.steps >= self._due or self._within_reach()
+            if final or (self._work is None and weights.version and due):
                 self._version = weights.version
                 self._work = self._evaluate(weights)
         if self._work is None:
@@ -92,6 +94,11 @@ class Evaluator:
         else:
             self._steps += len(q)
         return None
+
+    def _within_reach(self) -> bool:
+        """The run lasts until an evaluation sees its score, so look as soon as that is likely."""
+        wanted, score = self._config.until_score, self._directive.latest_score
+        return wanted is not None and score is not None and score >= wanted - _REACH * abs(wanted)
 
     def _evaluate(self, weights: Weights) -> Iterator[np.ndarray]:
         config, fleet_steps = self._config, self._directive.steps
@@ -106,9 +113,10 @@ class Evaluator:
             )
             if not passed:
                 break
-        # A policy that is stuck plays long episodes; that must not put off the next look for ever.
-        gap = min(result.steps / config.eval_share, fleet_steps / 2)
-        self._due = fleet_steps + max(_MIN_GAP_STEPS, int(gap))
+        gap = result.steps / config.eval_share
+        if result.capped:  # a policy that is stuck must not put off the next look for ever
+            gap = min(gap, fleet_steps / 2)
+        self._due = fleet_steps + max(_MIN_GAP_STEPS, gap)
 
     def wait(self, seconds: float) -> None:
         time.sleep(seconds)

@@ -46,7 +46,7 @@ def actor_inference(config: Config, spec: Spec) -> Inference:
     network = QNetwork(config, spec)
     if gains_from_playback(config, spec):
         return PlayedBackInference(network, config.envs_per_actor)
-    # The small torso is cheap beside an emulator, and gains more from fresh weights.
+    # The other torsos are cheap beside an emulator, and gain more from fresh weights.
     large = config.network in ("dqn2013", "nature") and min(spec.input_shape[1:]) >= 64
     if (
         config.actor_precision == "auto"

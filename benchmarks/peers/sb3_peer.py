@@ -1,5 +1,7 @@
-"""Stable-Baselines3's DQN: collecting Atari, training on Atari and training on CartPole."""
+"""Stable-Baselines3's DQN: collecting Atari, training speed, and time to a score."""
 
+import time
+from statistics import fmean
 from typing import Any
 
 import gymnasium as gym
@@ -8,7 +10,11 @@ from atari import make_atari
 from meter import Figures, per_cpu_second, run_task
 from stable_baselines3 import DQN
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor
+from torch import nn
+
+_EPSILON_STEPS, _MOST_STEPS = 50_000, 10**8
 
 
 def actor(game: str, seconds: float, envs: int = 16) -> Figures:
@@ -36,6 +42,63 @@ def train_cartpole(seconds: float) -> Figures:
         **_constant_epsilon(0.05),
     )
     return _time(model, seconds, steps_per_call=200)
+
+
+class Small2013(BaseFeaturesExtractor):
+    """The network of Mnih et al. (2013), with LayerNorm after its dense layer."""
+
+    def __init__(self, space: gym.Space) -> None:
+        super().__init__(space, features_dim=256)
+        self.layers = nn.Sequential(
+            *(nn.Conv2d(4, 16, 8, 4), nn.ReLU(True), nn.Conv2d(16, 32, 4, 2), nn.ReLU(True)),
+            *(nn.Flatten(), nn.Linear(32 * 9 * 9, 256), nn.LayerNorm(256), nn.ReLU(True)),
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.layers(x)
+
+
+def time_to_score(
+    game: str, score: float, seconds: float, threads: int, envs: int = 16, sub=0, cl=1, freq=1
+) -> Figures:
+    """With the best settings that we know. Its training games count, so it pays for no others."""
+    started = time.monotonic()
+    torch.set_num_threads(threads)
+    model = DQN(
+        "CnnPolicy",
+        VecMonitor((SubprocVecEnv if sub else DummyVecEnv)([lambda: make_atari(game)] * envs)),
+        policy_kwargs={
+            "features_extractor_class": Small2013,
+            "net_arch": [],
+            "optimizer_kwargs": {"eps": 7.5e-5, "fused": True},
+        },
+        learning_rate=5e-4,
+        n_steps=3,
+        batch_size=64,
+        train_freq=freq,  # with 16 environments, 4 samples an insert
+        gradient_steps=freq,
+        target_update_interval=250 * envs,  # in steps, so 250 updates
+        buffer_size=100_000,
+        learning_starts=5000,
+        exploration_final_eps=0.005,
+        exploration_fraction=_EPSILON_STEPS / _MOST_STEPS,
+        stats_window_size=10,
+        seed=1,
+    )
+    if cl:
+        model.policy.to(memory_format=torch.channels_last)
+    model.set_logger(Logger(None, []))
+    best = -float("inf")
+
+    def go_on(*_: object) -> bool:
+        nonlocal best
+        if len(model.ep_info_buffer) == model.ep_info_buffer.maxlen:
+            best = max(best, fmean(episode["r"] for episode in model.ep_info_buffer))
+        return best < score and time.monotonic() - started < seconds
+
+    model.learn(_MOST_STEPS, go_on, log_interval=None)
+    seconds = time.monotonic() - started
+    return {"seconds": seconds, "steps": model.num_timesteps, "best_score": best}
 
 
 def _atari_dqn(game: str, envs: int, epsilon: float, **settings: Any) -> DQN:
@@ -84,4 +147,4 @@ def _time(model: DQN, seconds: float, steps_per_call: int) -> Figures:
 
 if __name__ == "__main__":
     torch.set_flush_denormal(True)  # an optimiser's averages decay into slow denormal numbers
-    run_task(actor, train_atari, train_cartpole)
+    run_task(actor, train_atari, train_cartpole, time_to_score)

@@ -28,6 +28,8 @@ Widths = Annotated[
 Code = str | Callable[..., Any]
 
 MAX_ACTORS = 4096
+SPARSE_NETWORKS = ("sparse", "sparse_wide")
+NETWORKS = ("mlp", *SPARSE_NETWORKS, "small", "dqn2013", "nature")
 
 
 class Config(BaseModel):
@@ -45,8 +47,8 @@ class Config(BaseModel):
     """Keyword arguments for the environment. Atari takes `mode`, `difficulty` and
     `full_action_space`."""
     preset: str | None = None
-    """A named set of values: fast, vector, image, dqn2013, nature, apex, rainbow, cartpole or
-    gridworld."""
+    """A named set of values: fast, long, vector, image, dqn2013, nature, apex, rainbow, cartpole
+    or gridworld."""
     protocol: Literal["classic", "sticky"] = "classic"
     """Atari: `sticky` repeats the last action on a quarter of the frames."""
     frame_skip: Annotated[Count, Field(le=60)] = 4
@@ -90,14 +92,15 @@ class Config(BaseModel):
     learner_threads: Annotated[Count, Field(le=256)] | None = None
     """Threads for a CPU learner's maths or a GPU learner's decoding. By default, by the cores."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """The learner's arithmetic. `auto` takes bf16 for images, where the hardware has it."""
+    """The learner's arithmetic. `auto` takes bf16 for images, where the hardware has it, but
+    not for a sparse torso on a CPU."""
     actor_precision: Literal["auto", "fp32"] = "auto"
     """The actors' arithmetic. `auto` runs the dqn2013 and nature torsos in 8-bit integers."""
 
     # Network
     network: Code = "mlp"
-    """The torso: mlp, small, dqn2013, nature, or your own as `module:name`, `file.py:name` or a
-    callable."""
+    """The torso: mlp, sparse, sparse_wide, small, dqn2013, nature, or your own as `module:name`,
+    `file.py:name` or a callable."""
     hidden: Widths = (128, 128)
     """Widths of the dense layers between the torso and the head."""
     activation: Literal["relu", "tanh"] = "relu"
@@ -133,6 +136,8 @@ class Config(BaseModel):
     advantage_learning: Annotated[Share, Field(lt=1)] = 0.0
     """Lower each target by this share of what its action lacks to the best one, up to 1. That
     widens the gaps between actions and leaves the best Q-values as they are."""
+    shift_share: Share = 0.0
+    """The share of each batch whose images are moved by up to one of the torso's pixels."""
     loss: Code = "huber"
     """huber, mse, or your own as `module:name`, `file.py:name` or a callable."""
     optimizer: Literal["adam", "rmsprop", "centered_rmsprop", "sgd"] = "adam"

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from qfleet_core.pixels import pixel_kernel
+from qfleet_core.scatter import can_scatter, scatter, wire_dense
 from qfleet_core.spec import Spec
 
 
@@ -55,8 +57,6 @@ class Input(nn.Module):
 
     def in_one_pass(self, observations: Tensor, step: float | None = None, zero: int = 0) -> Tensor:
         """Byte images -> [batch, H, W, C]. With a `step`, as the bytes round(x / step) + zero."""
-        from qfleet_core.pixels import pixel_kernel  # Numba is slow to import
-
         dtype = torch.uint8 if step else torch.float32
         out = torch.empty(len(observations), *self.shape[1:], self.shape[0], dtype=dtype)
         pixel_kernel(self.spec.input_shape, self._pool)(
@@ -80,6 +80,22 @@ class Input(nn.Module):
             self.centre.copy_(x.median(0).values)
             if (span := x.max() - x.min()) > 0:
                 self.scale.copy_(4 / span)
+
+
+class SparseLinear(nn.Linear):
+    """For inputs that come from a ReLU and are mostly 0."""
+
+    MAX_OUTPUTS = 1024  # its kernel is unrolled over them
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.weight = nn.Parameter(self.weight.detach().T.contiguous().T)  # as `scatter` reads
+        self._wiring = wire_dense(inputs, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not can_scatter(x):
+            return super().forward(x)
+        return scatter(x, self.weight.T, self._wiring) + self.bias
 
 
 class NoisyLinear(nn.Linear):

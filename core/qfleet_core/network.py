@@ -5,10 +5,10 @@ from torch import Tensor, nn
 
 from qfleet_core.config import Config
 from qfleet_core.errors import QfleetError
-from qfleet_core.layers import Input, NoisyLinear
+from qfleet_core.layers import Input, NoisyLinear, SparseLinear
 from qfleet_core.roles import Weights
 from qfleet_core.spec import Spec
-from qfleet_core.torsos import make_torso, pooling_for
+from qfleet_core.torsos import SparseTorso, make_torso, pooling_for
 
 
 class QNetwork(nn.Module):
@@ -30,7 +30,8 @@ class QNetwork(nn.Module):
         self.dense = nn.Sequential()
         dense_std, head_std = config.init_std or (None, None)
         for units in config.hidden:
-            self.dense.append(_linear(width, units, config.noise, dense_std))
+            sparse = isinstance(self.torso, SparseTorso) and not self.dense
+            self.dense.append(_linear(width, units, config.noise, dense_std, sparse))
             if config.layer_norm:
                 self.dense.append(nn.LayerNorm(units))
             self.dense.append(nn.ReLU() if config.activation == "relu" else nn.Tanh())
@@ -86,8 +87,11 @@ class QNetwork(nn.Module):
             tensor.numpy()[...] = weights.arrays[name]
 
 
-def _linear(inputs: int, outputs: int, noise: float, std: float | None) -> nn.Linear:
-    layer = NoisyLinear(inputs, outputs, noise) if noise else nn.Linear(inputs, outputs)
+def _linear(
+    inputs: int, outputs: int, noise: float, std: float | None, sparse: bool = False
+) -> nn.Linear:
+    plain = SparseLinear if sparse and outputs <= SparseLinear.MAX_OUTPUTS else nn.Linear
+    layer = NoisyLinear(inputs, outputs, noise) if noise else plain(inputs, outputs)
     if std:
         nn.init.normal_(layer.weight, std=std)
         nn.init.zeros_(layer.bias)

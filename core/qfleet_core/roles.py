@@ -23,6 +23,7 @@ class Directive:
     steps: int = 0
     episodes: int = 0
     updates: int = 0
+    latest_score: float | None = None  # of the last few training episodes
     counted: dict[str, int] = field(default_factory=dict)  # this role's part of those totals
     finish: bool = False  # hand over what you hold, then report `done`
     settle: bool = False  # and before that, do the work that is still owed

@@ -11,19 +11,24 @@ from torch.nn import functional
 
 from qfleet_core.config import Code
 from qfleet_core.errors import QfleetError
+from qfleet_core.scatter import Wiring, can_scatter, scatter, wire_convolution
 
 
 class ConvPlan(NamedTuple):
     side: int  # larger images are averaged down to about this
     layers: tuple[tuple[int, int, int], ...]  # channels, kernel, stride
+    smallest_map: int = 7
+    sparse: bool = False
 
 
 CONV_PLANS = {
+    "sparse": ConvPlan(42, ((16, 4, 2), (32, 4, 2), (64, 3, 2)), smallest_map=4, sparse=True),
+    "sparse_wide": ConvPlan(42, ((32, 4, 2), (48, 4, 2), (96, 3, 2)), smallest_map=4, sparse=True),
     "small": ConvPlan(42, ((16, 4, 2), (32, 4, 2))),
     "dqn2013": ConvPlan(84, ((16, 8, 4), (32, 4, 2))),
     "nature": ConvPlan(84, ((32, 8, 4), (64, 4, 2), (64, 3, 1))),
 }
-_SMALLEST_MAP = 7
+_SPARSE_INIT = 0.4  # of torch's spread: what is left of random weights is noise on new states
 
 
 class ConvTorso(nn.Module):
@@ -31,10 +36,13 @@ class ConvTorso(nn.Module):
         super().__init__()
         channels, sides = shape[0], shape[1:]
         self.convs = nn.ModuleList()
+        self._maps = []  # each convolution's input: [H, W, C]
         for outputs, kernel, stride in plan.layers:
-            fitted = [_fit(side, kernel, stride) for side in sides]
+            self._maps.append((*sides, channels))
+            fitted = [_fit(side, kernel, stride, plan.smallest_map) for side in sides]
             kernels, strides, pads, sides = zip(*fitted, strict=True)
-            self.convs.append(nn.Conv2d(channels, outputs, kernels, strides, pads))
+            conv = nn.Conv2d(channels, outputs, kernels, strides, pads, bias=not plan.sparse)
+            self.convs.append(conv)
             channels = outputs
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -44,6 +52,30 @@ class ConvTorso(nn.Module):
             x = functional.conv2d(*regroup(x, conv)) if x.is_cuda else conv(x)
             x = x.relu_()
         return x.permute(0, 2, 3, 1)  # the order in memory, so flattening copies nothing
+
+
+class SparseTorso(ConvTorso):
+    """Its cost on a CPU follows how much of the screen differs from the background.
+
+    The background is 0 after the input layer. With no biases it stays 0, and can be skipped.
+    """
+
+    def __init__(self, shape: tuple[int, ...], plan: ConvPlan) -> None:
+        super().__init__(shape, plan)
+        self._layers: list[tuple[Any, Wiring]] = []
+        for i, (conv, inputs) in enumerate(zip(self.convs, self._maps, strict=True)):
+            assert isinstance(conv, nn.Conv2d)
+            weight = _SPARSE_INIT * conv.weight.detach().permute(2, 3, 1, 0).contiguous()
+            conv.weight = nn.Parameter(weight.permute(3, 2, 0, 1))  # in memory as `scatter` reads
+            self._layers.append((conv, wire_convolution(inputs, conv, rectify=i > 0)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not can_scatter(x):
+            return super().forward(x).flatten(1)
+        x = x.permute(0, 2, 3, 1).flatten(1)
+        for conv, wiring in self._layers:
+            x = scatter(x, conv.weight.permute(2, 3, 1, 0), wiring)
+        return x.relu_()
 
 
 def regroup(x: Tensor, conv: Any) -> tuple[Tensor, Tensor, Tensor, tuple, tuple]:
@@ -69,17 +101,18 @@ def pooling_for(network: Code, shape: tuple[int, ...]) -> tuple[int, int]:
     return max(1, round(shape[1] / plan.side)), max(1, round(shape[2] / plan.side))
 
 
-def _fit(side: int, kernel: int, stride: int) -> tuple[int, int, int, int]:
+def _fit(side: int, kernel: int, stride: int, smallest: int) -> tuple[int, int, int, int]:
     """Kernel, stride, padding and output size along one axis. Small maps keep their size."""
     output = (side - kernel) // stride + 1
-    return (kernel, stride, 0, output) if output >= _SMALLEST_MAP else (3, 1, 1, side)
+    return (kernel, stride, 0, output) if output >= smallest else (3, 1, 1, side)
 
 
 def make_torso(network: Code, shape: tuple[int, ...]) -> nn.Module:
     if network == "mlp":
         return nn.Identity()
     if isinstance(network, str):
-        return ConvTorso(shape, CONV_PLANS[network])
+        plan = CONV_PLANS[network]
+        return SparseTorso(shape, plan) if plan.sparse else ConvTorso(shape, plan)
     return nn.Sequential(_Contiguous(), _users_torso(network, shape))
 
 

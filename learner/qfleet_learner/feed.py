@@ -7,6 +7,7 @@ from qfleet_replay.limiter import Limiter
 from qfleet_replay.reader import Reader
 
 _MAX_DRAW_BYTES = 2**27
+_FIRST_LOOK_STATES, _FIRST_LOOK_BYTES = 512, 2**23
 
 
 def batches_per_draw(config: Config, spec: Spec) -> int:
@@ -25,11 +26,24 @@ class Feed:
         ratio = None if config.samples_per_insert == "off" else config.samples_per_insert
         self._limiter = Limiter(ratio, config.warmup, config.batch_size)
         self._min_size = max(1, min(config.warmup, config.capacity))
+        fits = _FIRST_LOOK_BYTES // spec.observation_bytes
+        self._first_look_size = min(_FIRST_LOOK_STATES, max(16, fits))
 
     @property
     def warm(self) -> bool:
         """False in the warm-up, and again if so much replay was lost that it needs another."""
         return self._reader.size >= self._min_size
+
+    def first_look(self) -> Draw | None:
+        """A draw from the warm-up that is not for learning, once there is one."""
+        reader = self._reader
+        reader.poll()
+        draw = reader.collect()
+        if not self.warm:
+            reader.release()
+        elif not draw and reader.complete and not reader.on_order:
+            reader.order(self._first_look_size)
+        return draw
 
     def next(self, samples: int) -> Draw | None:
         """The next draw, if it has come. `samples` counts those that were learned from."""

@@ -19,8 +19,7 @@ from qfleet_learner.update import DQN
 from qfleet_replay.draw import Draw
 from qfleet_replay.reader import Reader
 
-_WARM_STATES, _WARM_BYTES = 512, 2**23  # drawn to fit the input layer
-_PROBE_BYTES = 2**20  # of those, kept as the probe
+_PROBE_BYTES = 2**20
 _PROBE_SECONDS = 2.0
 # Of this thread's time, at most. Beside a GPU it has time to spare.
 _BROADCAST_SHARE = {"cpu": 0.02, "cuda": 0.05}
@@ -86,18 +85,11 @@ class Learner:
 
     def _warm_up(self) -> str | None:
         """When the replay is warm, draw the probe states and fit the input layer to them."""
-        reader = self._reader
-        reader.poll()
-        if draw := reader.collect():
+        if draw := self._feed.first_look():
             self._take_probe(draw)
             return None
-        if not self._feed.warm:
-            reader.release()
-            if self._directive.finish and reader.complete:
-                return self._finish()
-        elif reader.complete and not reader.on_order:
-            fits = _WARM_BYTES // self._spec.observation_bytes
-            reader.order(min(_WARM_STATES, max(16, fits)))
+        if self._directive.finish and self._reader.complete and not self._feed.warm:
+            return self._finish()
         return self._feed.waiting_for()
 
     def _take_probe(self, draw: Draw) -> None:

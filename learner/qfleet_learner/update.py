@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from qfleet_core import td
-from qfleet_core.config import Config
+from qfleet_core.config import SPARSE_NETWORKS, Config
 from qfleet_core.network import QNetwork
 from qfleet_core.spec import Spec
 from qfleet_learner.optimizers import make_optimizer
+from qfleet_learner.shift import shift_
 
 
 class DQN:
@@ -46,6 +47,8 @@ class DQN:
             return config.loss(batch, online, target)
 
         x_tm1, x_t = online.input(batch.s_tm1), online.input(batch.s_t)
+        if config.shift_share:
+            shift_(x_tm1[: round(config.shift_share * len(x_tm1))])
         with torch.no_grad():
             out_t = target.outputs(x_t)
             q_t = online.expectation(online.outputs(x_t) if config.double else out_t)
@@ -101,4 +104,4 @@ def _use_bf16(config: Config, spec: Spec, device: torch.device) -> bool:
         return False  # too small to gain, and features would lose digits
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return config.network not in SPARSE_NETWORKS and torch.cpu._is_avx512_bf16_supported()

@@ -116,6 +116,7 @@ class Roster:
             steps=totals["steps"],
             episodes=totals["episodes"],
             updates=totals["updates"],
+            latest_score=self._tally.latest_score,
             counted=member.counters,
             finish=member.finish,
             settle=member.finish and self.settle,

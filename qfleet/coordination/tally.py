@@ -13,7 +13,7 @@ from qfleet_core.config import MAX_ACTORS, Config
 
 # The totals that go on over a resume.
 CARRIED = ("steps", "episodes", "inserts", "late_priorities", "bad_messages", "restarts")
-_RECENT_EPISODES = 20
+_RECENT_EPISODES, _LATEST_EPISODES = 20, 6
 _RECENT_EVENTS = 10
 
 
@@ -40,6 +40,11 @@ class Tally:
     @property
     def wall_seconds(self) -> float:
         return time.monotonic() - self._started
+
+    @property
+    def latest_score(self) -> float | None:
+        """Over fewer episodes than `train_score`, so it lags less."""
+        return fmean(list(self.scores)[-_LATEST_EPISODES:]) if self.scores else None
 
     def of_kind(self, kind: Kind) -> list[Member]:
         return [member for member in self.members.values() if member.kind == kind]

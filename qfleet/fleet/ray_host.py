@@ -93,7 +93,7 @@ class Host:
                 links=lambda: SocketLinks(self._node, stage.keys),
                 publish=self._broadcaster.publish,
             )
-        if launch.kind == "evaluator":
+        if launch.kind == "evaluator" and config.until_score is None:
             os.nice(10)  # it takes the time that training leaves
         self._started = time.monotonic()
         self._log = RoleLog(launch.kind)

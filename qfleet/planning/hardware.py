@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from qfleet_core.config import Config
+from qfleet_core.config import SPARSE_NETWORKS, Config
 from qfleet_core.spec import Spec
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -27,9 +27,8 @@ def this_machine() -> Hardware:
 
 
 def learner_threads(config: Config, spec: Spec, node_cores: int) -> int:
-    return config.learner_threads or (
-        1 if spec.kind == "vector" else min(8, max(1, node_cores // 2))
-    )
+    serial = spec.kind == "vector" or (config.network in SPARSE_NETWORKS and config.device == "cpu")
+    return config.learner_threads or (1 if serial else min(8, max(1, node_cores // 2)))
 
 
 def cores() -> int:

@@ -9,11 +9,11 @@ from qfleet.planning import footprint, presets, record, rules
 from qfleet.planning.hardware import Hardware, learner_threads
 from qfleet_actors.envs import catalog
 from qfleet_core import imports
-from qfleet_core.config import MAX_ACTORS, Config
+from qfleet_core.config import MAX_ACTORS, NETWORKS, Config
 from qfleet_core.errors import QfleetError, did_you_mean
 from qfleet_core.spec import Spec
 
-_BUILT_IN = {"network": ("mlp", "small", "dqn2013", "nature"), "loss": ("huber", "mse")}
+_BUILT_IN = {"network": NETWORKS, "loss": ("huber", "mse")}
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,12 @@ def make_plan(asked: Config, hardware: Hardware, inherited: Collection[str] = ()
     spec = env.spec
 
     values = {"eval_max_steps": env.time_limit} if env.time_limit else {}
-    values |= _beneath(asked, spec, game.rom if game else None, env.reward_threshold)
+    device = _device_for(asked, hardware)
+    preset = asked.preset or presets.recipe_for(asked, spec, device)
+    values |= _beneath(asked, preset, spec, game.rom if game else None, env.reward_threshold)
     config = Config(**values | given)
     if "shards" not in given:
-        config = config.replace(shards=_shards_for(config, hardware))
+        config = config.replace(shards=_shards_for(config, device, hardware))
     if config.seed is None:
         config = config.replace(seed=secrets.randbelow(2**31))
     rules.check(config, [key for key in asked.given() if key not in inherited], bool(game))
@@ -47,7 +49,8 @@ def make_plan(asked: Config, hardware: Hardware, inherited: Collection[str] = ()
 
     config = config.replace(**code, **(rules.NO_REPLAY if config.replay == "off" else {}))
     _check_network(config, spec)
-    config, actors, max_actors = _place(config, spec, hardware)
+    config = config.replace(device=device)
+    actors, max_actors = _count_actors(config, spec, hardware)
     footprint.check_memory(config, spec, hardware.memory)
     return Plan(config, spec, recorded, actors, max_actors, hardware)
 
@@ -80,10 +83,9 @@ def _protocol_of(game: catalog.Game | None, asked: Config) -> dict[str, str]:
 
 
 def _beneath(
-    asked: Config, spec: Spec, game: str | None, threshold: float | None
+    asked: Config, name: str, spec: Spec, game: str | None, threshold: float | None
 ) -> dict[str, Any]:
     """The values for everything that the user left open."""
-    name = asked.preset or presets.RECIPES[spec.kind]
     if name not in presets.PRESETS:
         known = ", ".join(presets.PRESETS)
         raise QfleetError(f"preset is one of {known}, not {name!r}.")
@@ -96,7 +98,9 @@ def _beneath(
     if given.keys() & set(rules.BUDGET):
         values = {key: value for key, value in values.items() if key not in rules.BUDGET}
     if given.get("until_score", values.get("until_score")) is not None:
-        values["eval_share"] = 1.0  # the run lasts until an evaluation sees the score
+        # The run lasts until an evaluation sees the score. Atari's games are too long to play
+        # often, and its training scores tell when to look.
+        values["eval_share"] = 0.05 if game else 1.0
     if "capacity" in given:
         values["warmup"] = min(values["warmup"], asked.capacity)
     elif "warmup" in given:
@@ -107,6 +111,8 @@ def _beneath(
 
 
 def _check_network(config: Config, spec: Spec) -> None:
+    if config.shift_share and spec.kind == "vector":
+        raise QfleetError(f"shift_share needs images, not {spec.shape}.")
     if isinstance(config.network, str):
         if config.network != "mlp" and spec.kind == "vector":
             raise QfleetError(f"The {config.network} network needs images, not {spec.shape}.")
@@ -123,34 +129,34 @@ def _check_network(config: Config, spec: Spec) -> None:
         raise QfleetError(f"The network fails on floats of shape [{shape}]: {error}") from error
 
 
-def _shards_for(config: Config, hardware: Hardware) -> int:
+def _shards_for(config: Config, device: str, hardware: Hardware) -> int:
     """One shard cannot serve as many samples as a GPU takes in large batches."""
-    on_gpu = hardware.gpus and config.device != "cpu" and not config.in_process
+    on_gpu = device == "cuda" and not config.in_process
     return min(4, max(1, hardware.cores // 4)) if on_gpu and config.batch_size >= 256 else 1
 
 
-def _place(config: Config, spec: Spec, hardware: Hardware) -> tuple[Config, int, int]:
-    """Choose the device and share out the cores."""
+def _device_for(config: Config, hardware: Hardware) -> str:
     if config.device == "cuda" and not hardware.gpus:
         where = "the cluster has 0 GPUs" if hardware.cluster else "torch finds no GPU here"
         raise QfleetError(f"device is cuda, but {where}.")
-    device = config.device
-    if device == "auto":
-        device = "cuda" if hardware.gpus else "cpu"
-    config = config.replace(device=device)
+    return "cuda" if hardware.gpus and config.device != "cpu" else "cpu"
 
+
+def _count_actors(config: Config, spec: Spec, hardware: Hardware) -> tuple[int, int]:
+    """Those to start with, and the most there may be."""
+    device = config.device
     if config.actors != "auto":
         _check_fleet_size(config.actors, hardware)
-        return config, config.actors, config.actors
+        return config.actors, config.actors
     if config.in_process:
-        return config, 1, 1
+        return 1, 1
     # A GPU learner's threads only decode, and are idle most of the time.
     threads = min(learner_threads(config, spec, hardware.cores), 3 if device == "cuda" else 8)
     spare = min(MAX_ACTORS, max(1, hardware.cores - threads))
     at_hand = min(spare, max(1, hardware.cores - hardware.cores_to_come - threads))
     if config.samples_per_insert == "off":  # no one ever waits, so there is nothing to steer by
-        return config, at_hand, at_hand
-    return config, 1 if spec.kind == "vector" or device == "cpu" else min(at_hand, 8), spare
+        return at_hand, at_hand
+    return 1 if spec.kind == "vector" or device == "cpu" else min(at_hand, 8), spare
 
 
 def _check_fleet_size(actors: int, hardware: Hardware) -> None:

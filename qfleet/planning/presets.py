@@ -1,7 +1,9 @@
 """Named sets of values. What a preset leaves out has the default of `Config`."""
 
+import math
 from typing import Any
 
+from qfleet_core.config import Config
 from qfleet_core.spec import Spec
 
 Settings = dict[str, Any]
@@ -20,8 +22,7 @@ _DEEPMIND: Settings = {
     "eval_max_steps": 18_000 // 4,
 }
 
-_FAST: Settings = {
-    "network": "small",
+_PIXELS: Settings = {
     "hidden": (256,),
     "layer_norm": True,
     "normalize": True,
@@ -33,19 +34,43 @@ _FAST: Settings = {
     "lr": 1e-3,
     "optimizer_eps": 7.5e-5,
     "batch_size": 64,
-    "samples_per_insert": 4,
     "target_every": 50,
-    "capacity": 100_000,
-    "warmup": 5_000,
+}
+
+_FAST: Settings = _PIXELS | {
+    "network": "sparse",
+    "gamma": 0.98,
+    "n_step": 4,
+    "advantage_learning": 0.8,
+    "shift_share": 0.5,
+    "life_loss_terminal": True,
+    "samples_per_insert": 6,
+    "capacity": 500_000,
+    "warmup": 3_000,
     "epsilon_final": 0.005,
-    "epsilon_steps": 30_000,
+    "epsilon_steps": 15_000,
     "steps": 10_000_000,
 }
 
 PRESETS: dict[str, Settings] = {
     "fast": _FAST,
-    "image": _FAST
+    "long": _FAST
     | {
+        "network": "sparse_wide",
+        "hidden": (512,),
+        "gamma": 0.99,
+        "lr": 5e-4,
+        "optimizer_eps": 4e-5,
+        "batch_size": 128,
+        "samples_per_insert": 4,
+        "capacity": 1_000_000,
+        "warmup": 10_000,
+        "epsilon_steps": 50_000,
+    },
+    "image": _PIXELS
+    | {
+        "network": "small",
+        "capacity": 100_000,
         "cut_returns": True,
         "samples_per_insert": 8,
         "warmup": 1_000,
@@ -173,7 +198,19 @@ PRESETS: dict[str, Settings] = {
     },
 }
 
-RECIPES = {"atari": "fast", "image": "image", "vector": "vector"}
+# From how many steps on `long` is taken, and the steps that a second of the budget buys.
+_LONG_FROM = {"cpu": 3_000_000, "cuda": 300_000}
+_STEPS_A_SECOND = {"cpu": 1_500, "cuda": 5_000}
+
+
+def recipe_for(asked: Config, spec: Spec, device: str) -> str:
+    """The preset for a run that names none."""
+    if spec.kind != "atari":
+        return spec.kind
+    if device == "cpu" and (asked.until_score is not None or asked.episodes):
+        return "fast"  # it may end at any moment
+    steps = min(asked.steps or math.inf, (asked.time or math.inf) * _STEPS_A_SECOND[device])
+    return "long" if steps >= _LONG_FROM[device] else "fast"
 
 
 def preset_for(name: str, spec: Spec, game: str | None) -> Settings:
@@ -183,7 +220,7 @@ def preset_for(name: str, spec: Spec, game: str | None) -> Settings:
     if name == "dqn2013" and game == "space_invaders":
         values["frame_skip"] = 3  # the lasers blink with a period of 4
     if spec.kind == "vector":
-        values["network"] = "mlp"
+        values |= {"network": "mlp", "shift_share": 0}
     return values
 
 

@@ -23,6 +23,11 @@ def describe(config: Config, atari: bool) -> dict[str, Any]:
     return settings
 
 
+def completed(recorded: dict[str, Any]) -> dict[str, Any]:
+    """A setting that is newer than a run takes its default, and not what its preset has today."""
+    return dict(Config(env="")) | recorded
+
+
 def restore(recorded: dict[str, Any], needed: tuple[str, ...], **again: Any) -> Config:
     """`needed` names the code that the caller will run; what was lost of it must come `again`."""
     settings = recorded | {key: value for key, value in again.items() if value is not None}

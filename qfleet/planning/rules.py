@@ -23,7 +23,7 @@ _NEEDS: tuple[tuple[tuple[str, ...], str, Callable[[Config], bool]], ...] = (
     (("loss",), "distribution is off", lambda c: c.distribution == "off" or is_own(c.loss)),
     (("advantage_learning",), "distribution is off", lambda c: c.distribution == "off"),
     (
-        ("double", "advantage_learning"),
+        ("double", "advantage_learning", "shift_share"),
         "loss is a built-in one",
         lambda c: not is_own(c.loss),
     ),

@@ -1,0 +1,143 @@
+"""Convolutions and matrix products on the CPU that visit only the inputs that are not 0.
+
+Both are one operation. An input is [positions, channels] and an output [places, width]. Each
+position has links, and a link adds the position's channels, times one [channels, width] block of
+the weights, to one place.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numba import njit
+from numba.cpython.unsafe.numbers import trailing_zeros
+from torch import Tensor
+
+from qfleet_core.lanes import MASK_LANES, active_lanes, add_scaled, dot
+
+_CACHED_WEIGHTS = 2**15  # floats that stay in the second-level cache, beside their gradients
+
+
+class Wiring(NamedTuple):
+    links: np.ndarray  # [positions, links, 2]: a block and a place, or -1 for no link
+    channels: int
+    width: int
+    places: int
+    rectify: bool  # inputs below 0 count as 0, which spares the ReLU a pass of its own
+    span: int  # inputs to do for the whole batch before the next ones
+
+
+def wire_convolution(shape: tuple[int, ...], conv: Any, rectify: bool) -> Wiring:
+    """For inputs [H, W, C] and a Conv2d's weights as [kernel rows, kernel columns, C, width]."""
+    kernel, width = conv.kernel_size, conv.out_channels
+    axes = map(_wire_axis, shape[:2], kernel, conv.stride, conv.padding)
+    (rows, height), (columns, across) = axes
+    rows, columns = rows[:, None, :, None], columns[None, :, None, :]
+    links = rows * (kernel[1], across) + columns
+    links = np.where((rows < 0) | (columns < 0), -1, links).reshape(shape[0] * shape[1], -1, 2)
+    links = np.ascontiguousarray(links, np.int32)
+    return Wiring(links, shape[2], width, height * across, rectify, len(links) * shape[2])
+
+
+def _wire_axis(side: int, kernel: int, stride: int, padding: int) -> tuple[np.ndarray, int]:
+    """[side, links, 2] of the kernel's entry and the output that it reaches, and the outputs."""
+    outputs = (side + 2 * padding - kernel) // stride + 1
+    padded = np.arange(side)[:, None] + padding
+    output = padded // stride - np.arange(-(-kernel // stride))
+    entry = padded - stride * output
+    real = (output >= 0) & (output < outputs) & (entry < kernel)
+    return np.where(real[..., None], np.stack([entry, output], 2), -1), outputs
+
+
+def wire_dense(inputs: int, width: int) -> Wiring:
+    """For weights [inputs, width]."""
+    span = MASK_LANES * max(1, _CACHED_WEIGHTS // (MASK_LANES * width))
+    return Wiring(np.zeros((1, 1, 2), np.int32), inputs, width, 1, False, span)
+
+
+def can_scatter(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_exporting()
+
+
+def scatter(x: Tensor, weights: Tensor, wiring: Wiring) -> Tensor:
+    """[batch, positions * channels] -> [batch, places * width].
+
+    Inputs that it skips get no gradient, which is exact after a ReLU.
+    """
+    if x.shape[1:] != (len(wiring.links) * wiring.channels,):  # the kernel checks no bounds
+        raise ValueError(f"an input of shape {tuple(x.shape)} does not fit the layer")
+    out: Tensor = _Scatter.apply(x.contiguous(), weights.contiguous(), wiring)
+    return out
+
+
+class _Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weights: Tensor, wiring: Wiring) -> Tensor:
+        context.save_for_backward(x, weights)
+        context.wiring = wiring
+        out = x.new_zeros(len(x), wiring.places * wiring.width)
+        _run(wiring, x, weights, out)
+        return out
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor, None]:
+        x, weights = context.saved_tensors
+        d_weights = torch.zeros_like(weights)
+        d_x = torch.zeros_like(x) if context.needs_input_grad[0] else None
+        _run(context.wiring, x, weights, gradients[0].contiguous(), d_weights, d_x)
+        return d_x, d_weights, None
+
+
+def _run(wiring: Wiring, *tensors: Tensor | None) -> None:
+    links, channels, width, _, rectify, span = wiring
+    kernel = _kernel(links.shape[1], channels, width, rectify)
+    kernel(links, span, *(t.detach().numpy() for t in tensors if t is not None))
+
+
+@functools.cache
+def _kernel(count: int, channels: int, width: int, rectify: bool) -> Callable[..., None]:
+    """Compiled for one layer, so that its inner loops unroll. With `d_weights` it runs backwards."""
+
+    @njit(cache=True, nogil=True)
+    def kernel(
+        links: np.ndarray,
+        span: int,
+        x: np.ndarray,
+        weights: np.ndarray,
+        out: np.ndarray,  # backwards, its gradient
+        d_weights: Any = None,
+        d_x: Any = None,
+    ) -> None:
+        batch, inputs = x.shape
+        for first in range(0, inputs, span):
+            for row in range(np.uint64(batch)):
+                for start in range(first, min(first + span, inputs), MASK_LANES):
+                    if start + MASK_LANES <= inputs:
+                        active = active_lanes(x, np.int64(row) * inputs + start, rectify)
+                    else:
+                        active = (1 << inputs - start) - 1
+                    while active:
+                        i = np.uint64(start + trailing_zeros(active))
+                        active &= active - 1
+                        value, slope = x[row, i], np.float32(0)
+                        if value == 0 or (rectify and value < 0):
+                            continue
+                        position, channel = i // np.uint64(channels), i % np.uint64(channels)
+                        for link in range(count):
+                            block, place = links[position, link, 0], links[position, link, 1]
+                            if place < 0:
+                                continue
+                            at = np.int64(row) * out.shape[1] + place * width
+                            weight = (block * channels + np.int64(channel)) * width
+                            if d_weights is None:
+                                add_scaled(out, at, weights, weight, value, width)
+                            else:
+                                add_scaled(d_weights, weight, out, at, value, width)
+                            if d_x is not None:
+                                slope += dot(weights, weight, out, at, width)
+                        if d_x is not None:
+                            d_x[row, i] = slope
+
+    return kernel

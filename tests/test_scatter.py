@@ -1,0 +1,70 @@
+"""The kernels that skip zeros, against torch's dense layers."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from probes import decode, plan_for, segment_of_play
+from qfleet_core.layers import SparseLinear
+from qfleet_core.network import QNetwork
+from qfleet_core.scatter import scatter, wire_convolution
+
+
+def mostly_zero(shape, density):
+    return (torch.randn(shape) * (torch.rand(shape) < density)).requires_grad_()
+
+
+def assert_same(ours, dense, x, weights):
+    """Equal results, and equal gradients wherever the input is not 0."""
+    torch.testing.assert_close(ours, dense, atol=1e-4, rtol=1e-4)
+    upstream = torch.randn_like(dense)
+    (d_x, d_weights), wanted = (
+        torch.autograd.grad(out, (x, weights), upstream) for out in (ours, dense)
+    )
+    torch.testing.assert_close(d_x, wanted[0] * (x != 0), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(d_weights, wanted[1], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding", "rectify"),
+    [((4, 4), (2, 2), (0, 0), False), ((3, 3), (2, 1), (0, 1), True)],
+)
+def test_a_convolution_equals_torchs(kernel, stride, padding, rectify):
+    torch.manual_seed(0)
+    conv = nn.Conv2d(3, 20, kernel, stride, padding, bias=False)
+    for density in (0, 0.05, 0.5, 1):
+        shape = (*torch.randint(4, 20, (2,)).tolist(), 3)
+        x, wiring = mostly_zero((5, *shape), density), wire_convolution(shape, conv, rectify)
+        ours = scatter(x.flatten(1), conv.weight.permute(2, 3, 1, 0), wiring)
+        dense = conv((x.relu() if rectify else x).permute(0, 3, 1, 2))
+        assert_same(ours, dense.permute(0, 2, 3, 1).flatten(1), x, conv.weight)
+
+
+def test_a_dense_layer_equals_torchs():
+    torch.manual_seed(0)
+    layer, x = SparseLinear(1001, 100), mostly_zero((7, 1001), 0.3)
+    assert_same(layer(x), nn.functional.linear(x, layer.weight, layer.bias), x, layer.weight)
+    with torch.no_grad():
+        x[2, 5] = x[3, 1000] = np.nan
+    assert layer(x).isnan().all(1).tolist() == [False, False, True, True, False, False, False]
+    with pytest.raises(ValueError, match="does not fit"):
+        layer(x[:, 1:])
+
+
+def test_the_whole_network_equals_its_dense_form_on_real_frames():
+    plan = plan_for("seaquest", preset="fast")
+    frames = torch.from_numpy(decode(segment_of_play(plan, 200), plan.spec)[0, ::8].copy())
+    network = QNetwork(plan.config, plan.spec)
+    network.input.fit(frames)
+    x = network.input(frames)
+    assert 0 < x.count_nonzero() < 0.1 * x.numel()
+
+    def results(x):
+        q = network.outputs(x)
+        return [q, *torch.autograd.grad(q.square().sum(), list(network.parameters()))]
+
+    sparse = results(x)
+    network.double()  # which only torch's own layers take
+    for ours, dense in zip(sparse, results(x.double()), strict=True):
+        assert (ours - dense).norm() < 1e-4 * dense.norm()
