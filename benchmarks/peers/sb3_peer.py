@@ -11,7 +11,7 @@ from meter import Figures, per_cpu_second, run_task
 from stable_baselines3 import DQN
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 from torch import nn
 
 _EPSILON_STEPS, _MOST_STEPS = 50_000, 10**8
@@ -58,15 +58,13 @@ class Small2013(BaseFeaturesExtractor):
         return self.layers(x)
 
 
-def time_to_score(
-    game: str, score: float, seconds: float, threads: int, envs: int = 16, sub=0, cl=1, freq=1
-) -> Figures:
+def time_to_score(game: str, score: float, seconds: float, threads: int, envs: int = 16) -> Figures:
     """With the best settings that we know. Its training games count, so it pays for no others."""
     started = time.monotonic()
     torch.set_num_threads(threads)
     model = DQN(
         "CnnPolicy",
-        VecMonitor((SubprocVecEnv if sub else DummyVecEnv)([lambda: make_atari(game)] * envs)),
+        VecMonitor(DummyVecEnv([lambda: make_atari(game)] * envs)),
         policy_kwargs={
             "features_extractor_class": Small2013,
             "net_arch": [],
@@ -75,8 +73,8 @@ def time_to_score(
         learning_rate=5e-4,
         n_steps=3,
         batch_size=64,
-        train_freq=freq,  # with 16 environments, 4 samples an insert
-        gradient_steps=freq,
+        train_freq=1,  # with 16 environments, 4 samples an insert
+        gradient_steps=1,
         target_update_interval=250 * envs,  # in steps, so 250 updates
         buffer_size=100_000,
         learning_starts=5000,
@@ -85,8 +83,7 @@ def time_to_score(
         stats_window_size=10,
         seed=1,
     )
-    if cl:
-        model.policy.to(memory_format=torch.channels_last)
+    model.policy.to(memory_format=torch.channels_last)
     model.set_logger(Logger(None, []))
     best = -float("inf")
 

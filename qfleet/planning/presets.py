@@ -44,7 +44,7 @@ _FAST: Settings = _PIXELS | {
     "advantage_learning": 0.8,
     "shift_share": 0.5,
     "life_loss_terminal": True,
-    "samples_per_insert": 6,
+    "samples_per_insert": 5,
     "capacity": 500_000,
     "warmup": 3_000,
     "epsilon_final": 0.005,
