@@ -78,7 +78,7 @@ def test_the_gpu_learns_what_the_cpu_learns(preset, precision, tolerance):
 
 @pytest.mark.parametrize("preset", ["rainbow", "fast"])
 def test_a_captured_update_draws_new_noise_and_shifts(preset):
-    plan = plan_for("seaquest", preset=preset, lr=1e-20, device="cuda")
+    plan = plan_for("seaquest", preset=preset, lr=1e-20, ramp_updates=None, device="cuda")
     draw = draw_of_play(plan, BATCH, seed=0)
     first, second = learn(plan, [draw, draw], "cuda")[0].reshape(2, -1)
     assert not np.allclose(first, second, rtol=0, atol=1e-6)

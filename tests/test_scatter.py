@@ -1,5 +1,9 @@
 """The kernels that skip zeros, against torch's dense layers."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +12,8 @@ from torch import nn
 from probes import decode, plan_for, segment_of_play
 from qfleet_core.layers import SparseLinear
 from qfleet_core.network import QNetwork
-from qfleet_core.scatter import scatter, wire_convolution
+from qfleet_core.scatter import scatter
+from qfleet_core.wiring import wire_convolution
 
 
 def mostly_zero(shape, density):
@@ -68,3 +73,19 @@ def test_the_whole_network_equals_its_dense_form_on_real_frames():
     network.double()  # which only torch's own layers take
     for ours, dense in zip(sparse, results(x.double()), strict=True):
         assert (ours - dense).norm() < 1e-4 * dense.norm()
+
+
+CHECK_WIDTHS = """
+import sys, torch
+from qfleet_core.layers import SparseLinear
+for width in map(int, sys.argv[1:]):
+    layer, x = SparseLinear(64, width), torch.randn(3, 64)
+    torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias, atol=1e-4, rtol=0)
+"""
+
+
+def test_kernels_that_different_processes_compiled_stay_apart(tmp_path):
+    for widths in (["16"], ["32"], ["16", "32"]):
+        variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        subprocess.run([sys.executable, "-c", CHECK_WIDTHS, *widths], env=variables, check=True)
+    assert len(list(tmp_path.rglob("scatter*.nbi"))) == 2  # so writers never share an index

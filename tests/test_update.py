@@ -12,6 +12,7 @@ from qfleet_core.config import Config
 from qfleet_core.layers import Input, NoisyLinear
 from qfleet_core.spec import Spec
 from qfleet_core.torsos import regroup
+from qfleet_learner.engine import Engine
 from qfleet_learner.optimizers import make_optimizer
 from qfleet_learner.shift import shift_
 from qfleet_learner.update import DQN
@@ -103,6 +104,15 @@ def test_the_target_starts_equal_and_is_copied_every_c_updates():
     assert equal == [True, False, False, True, False, False, True]
 
 
+@pytest.mark.parametrize(("updates", "error"), [(0, 4), (5, 4 - 0.8 / 4), (10, 3.2), (99, 3.2)])
+def test_a_learner_takes_the_ramp_up_where_it_stands(updates, error):
+    dqn = tabular(ONLINE, TARGET, advantage_learning=0.8, ramp_updates=10)
+    Engine(dqn, dqn.online.input.spec, updates)
+    assert dqn.losses(batch())[1].item() == pytest.approx(error)
+    dqn.after_update(10)
+    assert dqn.losses(batch())[1].item() == pytest.approx(3.2)
+
+
 def test_polyak_averaging():
     dqn = tabular(ONLINE, TARGET, target="polyak", tau=0.1)
     dqn.update(batch())
@@ -134,6 +144,12 @@ def test_rmsprop_adds_epsilon_inside_the_root(kind, variance):
     assert descend(optimizer, layer, [[4.0, 0.0]]) == pytest.approx(
         [-0.4 / (variance + 5) ** 0.5, 0]
     )
+
+
+def test_the_learning_rate_falls_with_the_root_of_the_updates():
+    optimizer, layer = from_zero(lr=0.1, lr_decay_updates=1)
+    moved = 0.1 * (1 + 2**-0.5 + 3**-0.5 + 1 / 2)  # Adam's steps on a constant gradient are lr
+    assert descend(optimizer, layer, [[5.0, -2.0]] * 4) == pytest.approx([-moved, moved])
 
 
 def test_adam_equals_torchs():
@@ -182,7 +198,10 @@ def test_a_shift_moves_all_frames_of_an_image_alike_by_each_of_nine_offsets(layo
     torch.manual_seed(0)
     x = torch.zeros(200, 2, 5, 7).contiguous(memory_format=layout)
     x[:, :, 2, 3] = torch.tensor([1.0, 2.0])
-    shift_(x)
+    before = x.clone()
+    shift_(x, chance=torch.tensor(0.0))
+    assert torch.equal(x, before)
+    shift_(x, chance=torch.tensor(1.0))
     assert torch.equal(2 * x[:, 0], x[:, 1])
     assert x[:, 0].sum((1, 2)).tolist() == [1] * 200
     places = {tuple(place) for place in x[:, 0].nonzero()[:, 1:].tolist()}

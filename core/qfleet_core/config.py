@@ -138,12 +138,17 @@ class Config(BaseModel):
     widens the gaps between actions and leaves the best Q-values as they are."""
     shift_share: Share = 0.0
     """The share of each batch whose images are moved by up to one of the torso's pixels."""
+    ramp_updates: Count | None = None
+    """Bring `advantage_learning` and `shift_share` in over this many updates, along a parabola.
+    Both slow the first gains and raise the later ones."""
     loss: Code = "huber"
     """huber, mse, or your own as `module:name`, `file.py:name` or a callable."""
     optimizer: Literal["adam", "rmsprop", "centered_rmsprop", "sgd"] = "adam"
     """Both kinds of RMSProp add their epsilon inside the root, as DeepMind's did."""
     lr: Positive = 1e-3
     """The learning rate."""
+    lr_decay_updates: Count | None = None
+    """Divide Adam's learning rate by sqrt(1 + updates / this), so that it needs no known end."""
     optimizer_eps: Positive = 1e-8
     """Adam's or RMSProp's epsilon, for a loss that is a mean over the batch."""
     rmsprop_decay: Share = 0.95

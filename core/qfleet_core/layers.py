@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from qfleet_core.pixels import pixel_kernel
-from qfleet_core.scatter import can_scatter, scatter, wire_dense
+from qfleet_core.scatter import can_scatter, scatter
 from qfleet_core.spec import Spec
+from qfleet_core.wiring import wire_dense
 
 
 class Input(nn.Module):

@@ -5,20 +5,20 @@ than the small network does.
 """
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
-from numba import njit
+
+from qfleet_core.compiling import Kernel, compiled_for
 
 
 @functools.cache
-def pixel_kernel(shape: tuple[int, ...], pool: tuple[int, int]) -> Callable[..., None]:
+def pixel_kernel(shape: tuple[int, ...], pool: tuple[int, int]) -> Kernel:
     """Compiled for one shape, because constant strides are what lets it vectorise."""
     channels, in_height, in_width = shape
     down, across = pool
     height, width = in_height // down, in_width // across
 
-    @njit(cache=True, nogil=True, fastmath={"contract"})
+    @compiled_for(*shape, *pool, fastmath={"contract"})
     def kernel(
         images: np.ndarray, centre: np.ndarray, scale: float, offset: float, out: np.ndarray
     ) -> None:

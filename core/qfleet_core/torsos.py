@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from qfleet_core.config import Code
 from qfleet_core.errors import QfleetError
-from qfleet_core.scatter import Wiring, can_scatter, scatter, wire_convolution
+from qfleet_core.scatter import can_scatter, scatter
+from qfleet_core.wiring import Wiring, wire_convolution
 
 
 class ConvPlan(NamedTuple):

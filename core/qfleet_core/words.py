@@ -13,14 +13,14 @@ from numba.extending import intrinsic
 _WORD = ir.IntType(64)
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:
+def address_in(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:
     return builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
 
 
 @intrinsic
 def load_word(_: Any, array: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, array, *args)
+        address = address_in(context, builder, array, *args)
         return builder.load(builder.bitcast(address, _WORD.as_pointer()), align=1)
 
     return types.int64(array, types.intp), emit
@@ -29,7 +29,7 @@ def load_word(_: Any, array: Any, offset: Any) -> Any:
 @intrinsic
 def store_word(_: Any, array: Any, offset: Any, word: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, array, *args[:2])
+        address = address_in(context, builder, array, *args[:2])
         builder.store(args[2], builder.bitcast(address, _WORD.as_pointer()), align=1)
 
     return types.void(array, types.intp, types.int64), emit
@@ -38,8 +38,8 @@ def store_word(_: Any, array: Any, offset: Any, word: Any) -> Any:
 @intrinsic
 def copy_bytes(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        destination = _address(context, builder, target, *args[:2])
-        origin = _address(context, builder, source, *args[2:4])
+        destination = address_in(context, builder, target, *args[:2])
+        origin = address_in(context, builder, source, *args[2:4])
         cgutils.raw_memcpy(builder, destination, origin, args[4], 1)
 
     return types.void(target, types.intp, source, types.intp, types.intp), emit

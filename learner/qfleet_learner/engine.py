@@ -26,6 +26,7 @@ class Lesson(NamedTuple):
 class Engine:
     def __init__(self, dqn: DQN, spec: Spec, updates: int) -> None:
         self.updates = updates
+        dqn.set_ramp(updates)
         self._dqn = dqn
         self._spec = spec
         self._batch_size = dqn.config.batch_size

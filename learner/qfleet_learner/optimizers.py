@@ -4,6 +4,8 @@
 compiler for seconds, and its bookkeeping costs more than a small network's whole step.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -52,10 +54,13 @@ class Adam(SGD):
 
     def _apply(self, gradients: list[Tensor]) -> None:
         mean, square, steps = self._memory.values()
+        lr: Any = self._config.lr
+        if period := self._config.lr_decay_updates:
+            lr = lr * (1 + steps[0] / period).rsqrt()  # a tensor, so that a captured graph follows
         torch._foreach_add_(steps, 1)
         torch._fused_adam_(
             *(self._parameters, gradients, mean, square, [], steps),
-            lr=self._config.lr,
+            lr=lr,
             beta1=0.9,
             beta2=0.999,
             eps=self._config.optimizer_eps,

@@ -9,15 +9,16 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def shift_(x: Tensor) -> None:
-    """Move each image of [batch, C, H, W] by -1, 0 or 1 pixels along each axis, in place.
+def shift_(x: Tensor, chance: Tensor) -> None:
+    """By this chance, move each image of [batch, C, H, W] by -1, 0 or 1 pixels along each axis.
 
     That is one offset in its pixels' memory. So zeros come in at the top and the bottom, and what
     leaves at one side comes in at the other.
     """
     pixels = x.permute(0, 2, 3, 1)
     batch, _, width, channels = pixels.shape
-    down, across = torch.randint(3, (2, batch), device=x.device)
+    chosen = torch.rand(batch, device=x.device) < chance
+    down, across = 1 + chosen * torch.randint(-1, 2, (2, batch), device=x.device)
     flat, margin = pixels.flatten(1), (width + 1) * channels
     windows = functional.pad(flat, (margin, margin)).unfold(1, flat.shape[1], channels)
     moved = windows[torch.arange(batch, device=x.device), down * width + across]

@@ -25,6 +25,7 @@ class DQN:
         self._precision: AbstractContextManager = nullcontext()
         if _use_bf16(config, spec, device):
             self._precision = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+        self._ramp = torch.ones((), device=device)  # a tensor, so that a captured graph follows
         self._online_state = list(self.online.state_dict().values())
         self._target_state = list(self.target.state_dict().values())
 
@@ -48,7 +49,7 @@ class DQN:
 
         x_tm1, x_t = online.input(batch.s_tm1), online.input(batch.s_t)
         if config.shift_share:
-            shift_(x_tm1[: round(config.shift_share * len(x_tm1))])
+            shift_(x_tm1[: round(config.shift_share * len(x_tm1))], chance=self._ramp)
         with torch.no_grad():
             out_t = target.outputs(x_t)
             q_t = online.expectation(online.outputs(x_t) if config.double else out_t)
@@ -67,11 +68,17 @@ class DQN:
             return td.quantile_loss(taken_tm1, y), (y - taken_tm1.detach()).mean(1).abs()
         y = td.q_target(batch.r_t, batch.discount_t, best_t)
         if config.advantage_learning:
-            y -= config.advantage_learning * td.action_gap(out_tm1.detach(), batch.a_tm1)
+            gap = td.action_gap(out_tm1.detach(), batch.a_tm1)
+            y -= self._ramp * config.advantage_learning * gap
         penalty = functional.huber_loss if config.loss == "huber" else functional.mse_loss
         return penalty(taken_tm1, y, reduction="none"), (y - taken_tm1.detach()).abs()
 
+    def set_ramp(self, updates: int) -> None:
+        if length := self.config.ramp_updates:
+            self._ramp.fill_(min(1, updates / length) ** 2)
+
     def after_update(self, updates: int) -> None:
+        self.set_ramp(updates)
         if self.config.target == "hard" and updates % self.config.target_every == 0:
             self.sync_target()
 

@@ -19,7 +19,7 @@ _FIGURES = {
     "train_score": "Mean score of the recent training episodes",
     "eval_score": "Mean score of the last evaluation",
     "loss": "The learner's recent loss",
-    "mean_max_q": "Mean of the highest Q-value in recent batches",
+    "mean_max_q": "Mean of the highest Q-value in a fixed set of states",
     "replay_size": "Transitions in the replay",
     "replay_bytes": "Bytes in the replay",
     "samples_per_insert": "Transitions sampled for each one stored after the warm-up",

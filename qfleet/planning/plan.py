@@ -99,8 +99,9 @@ def _beneath(
         values = {key: value for key, value in values.items() if key not in rules.BUDGET}
     if given.get("until_score", values.get("until_score")) is not None:
         # The run lasts until an evaluation sees the score. Atari's games are too long to play
-        # often, and its training scores tell when to look.
-        values["eval_share"] = 0.05 if game else 1.0
+        # often, but training games that are nearly greedy tell when to look.
+        greedy = (values | given).get("epsilon_final", 1) <= 0.01
+        values["eval_share"] = 0.05 if game and greedy else 1.0
     if "capacity" in given:
         values["warmup"] = min(values["warmup"], asked.capacity)
     elif "warmup" in given:

@@ -39,13 +39,14 @@ _PIXELS: Settings = {
 
 _FAST: Settings = _PIXELS | {
     "network": "sparse",
-    "gamma": 0.98,
-    "n_step": 4,
     "advantage_learning": 0.8,
     "shift_share": 0.5,
+    "ramp_updates": 30_000,
+    "lr": 1.2e-3,
+    "lr_decay_updates": 3_000,
     "life_loss_terminal": True,
     "samples_per_insert": 5,
-    "capacity": 500_000,
+    "capacity": 200_000,
     "warmup": 3_000,
     "epsilon_final": 0.005,
     "epsilon_steps": 15_000,
@@ -58,8 +59,7 @@ PRESETS: dict[str, Settings] = {
     | {
         "network": "sparse_wide",
         "hidden": (512,),
-        "gamma": 0.99,
-        "lr": 5e-4,
+        "ramp_updates": 10_000,
         "optimizer_eps": 4e-5,
         "batch_size": 128,
         "samples_per_insert": 4,

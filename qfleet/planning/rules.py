@@ -23,11 +23,12 @@ _NEEDS: tuple[tuple[tuple[str, ...], str, Callable[[Config], bool]], ...] = (
     (("loss",), "distribution is off", lambda c: c.distribution == "off" or is_own(c.loss)),
     (("advantage_learning",), "distribution is off", lambda c: c.distribution == "off"),
     (
-        ("double", "advantage_learning", "shift_share"),
+        ("double", "advantage_learning", "shift_share", "ramp_updates"),
         "loss is a built-in one",
         lambda c: not is_own(c.loss),
     ),
     (("optimizer_eps",), "optimizer is adam or an RMSProp", lambda c: c.optimizer != "sgd"),
+    (("lr_decay_updates",), "optimizer is adam", lambda c: c.optimizer == "adam"),
     (("rmsprop_decay",), "optimizer is an RMSProp", lambda c: "rmsprop" in c.optimizer),
     (("activation", "layer_norm"), "hidden has layers", lambda c: bool(c.hidden)),
     (

@@ -13,7 +13,7 @@ from qfleet.results.curves import curve, is_number
 from qfleet.results.destination import require_destination
 from qfleet.results.history import Group, History, differing, group_by_method, read_histories
 from qfleet.run import Run
-from qfleet.status_view import clock, figure
+from qfleet.status_view import clock, count, figure
 from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically
 
@@ -81,12 +81,12 @@ def _last_line(text: str) -> str:
 def _run_row(run: History, group: int) -> list[object]:
     status = run.status
     seconds = status.get("wall_seconds", 0)
-    counts = [status.get("steps", 0), status.get("updates", 0)]
+    totals = [status.get("steps", 0), status.get("updates", 0)]
     return [
         _Html(_swatch(group) + escape(run.name)),
         *(run.settings.get("seed"), status["state"], clock(seconds)),
-        *(f"{count:,}" for count in counts),
-        *(figure(count / seconds if seconds else None) for count in counts),
+        *(f"{total:,}" for total in totals),
+        *(figure(total / seconds if seconds else None) for total in totals),
         *(figure(status.get(key)) for key in ("train_score", "eval_score")),
     ]
 
@@ -100,7 +100,7 @@ def _charts(groups: list[Group]) -> Iterator[_Html]:
         yield _tag("p", "Nothing has been measured yet.")
         return
     legend = [
-        _tag("li", _swatch(i), f"{group.label} ({_count(len(group.runs), 'run')})")
+        _tag("li", _swatch(i), f"{group.label} ({count(len(group.runs), 'run')})")
         for i, group in enumerate(groups)
     ]
     yield _tag("ul", *legend, kind="legend")
@@ -140,7 +140,7 @@ def _atari_section(runs: list[History]) -> Iterator[_Html]:
         cells = [_game_cell(column.get(game)) for column in columns]
         rows.append([game, *(f"{score:,.1f}" for score in scores.baselines()[game]), *cells])
     overall = [
-        f"{scores.interquartile_mean(list(column.values())):.1%} ({_count(len(column), 'game')})"
+        f"{scores.interquartile_mean(list(column.values())):.1%} ({count(len(column), 'game')})"
         for column in columns
     ]
     rows.append([_tag("b", cell) for cell in ("Interquartile mean", "", "", *overall)])
@@ -158,11 +158,7 @@ def _last_score(run: History) -> Any:
 
 
 def _game_cell(normalised: list[float] | None) -> str | None:
-    return f"{fmean(normalised):.1%} ({_count(len(normalised), 'run')})" if normalised else None
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{fmean(normalised):.1%} ({count(len(normalised), 'run')})" if normalised else None
 
 
 def _swatch(group: int) -> _Html:
