@@ -87,6 +87,22 @@ def test_each_atari_preset_runs_on_atari(train, preset):
 
 
 @pytest.mark.parametrize(
+    "settings",
+    [
+        {"replay": "off"},
+        {"precision": "bf16", "hidden": (64, 64)},
+        {"noise": 0.5, "distribution": "c51"},
+        {"network": "mlp", "optimizer": "rmsprop"},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_the_atari_recipe_goes_with_other_settings(train, settings):
+    status = train("pong", steps=160, eval_share=0, **settings).status()
+    assert status["updates"] >= 2
+    assert 0 < status["loss"] < math.inf
+
+
+@pytest.mark.parametrize(
     ("target", "settings"),
     [
         ("CartPole-v1", {"steps": 2000, "actors": 3, "shards": 2, "noise": 0.5, "eval_share": 1}),

@@ -15,6 +15,7 @@ from qfleet_core.roles import Directive, Report, Weights
 
 MAX_ENVS = 10
 _MIN_GAP_STEPS = 2000
+_STALE = 10  # an evaluation is given up when the run has grown this many times as long
 _REACH = 0.2  # a share of `until_score`
 
 
@@ -67,6 +68,7 @@ class Evaluator:
         self._version: int | None = None  # being evaluated, or evaluated last
         self._work: Iterator[np.ndarray] | None = None
         self._due = _MIN_GAP_STEPS / config.eval_share
+        self._begun_at = 0  # in the fleet's steps
         self._steps = 0
         self._gauges: dict[str, float] = {}
         self._evaluations: list[Evaluation] = []
@@ -83,8 +85,9 @@ class Evaluator:
         if weights is not None and weights.version != self._version:
             final = known.finish and weights.version == known.updates
             due = known.steps >= self._due or self._within_reach()
-            if final or (self._work is None and weights.version and due):
-                self._version = weights.version
+            free = self._work is None or known.steps > _STALE * self._begun_at
+            if final or (free and weights.version and due):
+                self._version, self._begun_at = weights.version, known.steps
                 self._work = self._evaluate(weights)
         if self._work is None:
             return "schedule"
@@ -101,7 +104,7 @@ class Evaluator:
         return wanted is not None and score is not None and score >= wanted - _REACH * abs(wanted)
 
     def _evaluate(self, weights: Weights) -> Iterator[np.ndarray]:
-        config, fleet_steps = self._config, self._directive.steps
+        config, fleet_steps = self._config, self._begun_at
         self._q_values.load(weights)
         for confirming in (False, True):
             result = Scores()

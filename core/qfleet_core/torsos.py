@@ -1,8 +1,5 @@
 """Torsos turn an observation into features. The built-in ones fit themselves to any image."""
 
-import copy
-import inspect
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from qfleet_core.config import Code
-from qfleet_core.errors import QfleetError
 from qfleet_core.scatter import can_scatter, scatter
+from qfleet_core.users_torso import users_torso
 from qfleet_core.wiring import Wiring, wire_convolution
 
 
@@ -29,7 +26,7 @@ CONV_PLANS = {
     "dqn2013": ConvPlan(84, ((16, 8, 4), (32, 4, 2))),
     "nature": ConvPlan(84, ((32, 8, 4), (64, 4, 2), (64, 3, 1))),
 }
-_SPARSE_INIT = 0.4  # of torch's spread: what is left of random weights is noise on new states
+_SPARSE_INIT = 0.4  # of torch's spread: what stays of the random weights is noise on new states
 
 
 class ConvTorso(nn.Module):
@@ -114,25 +111,4 @@ def make_torso(network: Code, shape: tuple[int, ...]) -> nn.Module:
     if isinstance(network, str):
         plan = CONV_PLANS[network]
         return SparseTorso(shape, plan) if plan.sparse else ConvTorso(shape, plan)
-    return nn.Sequential(_Contiguous(), _users_torso(network, shape))
-
-
-class _Contiguous(nn.Module):
-    """Images arrive channels-last in memory, on which users' `view` calls would fail."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.contiguous()
-
-
-def _users_torso(network: Callable[..., Any], shape: tuple[int, ...]) -> nn.Module:
-    if isinstance(network, nn.Module):
-        return copy.deepcopy(network)
-    parameters = inspect.signature(network).parameters.values()
-    wants_shape = any(
-        p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        for p in parameters
-    )
-    torso = network(shape) if wants_shape else network()
-    if not isinstance(torso, nn.Module):
-        raise QfleetError(f"network must give a torch module, not {type(torso).__name__}.")
-    return torso
+    return users_torso(network, shape)
