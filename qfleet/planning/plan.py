@@ -89,7 +89,7 @@ def _beneath(
     if name not in presets.PRESETS:
         known = ", ".join(presets.PRESETS)
         raise QfleetError(f"preset is one of {known}, not {name!r}.")
-    values = presets.preset_for(name, spec, game) | {"preset": name}
+    values: presets.Settings = presets.preset_for(name, spec, game) | {"preset": name}
     if not asked.preset:
         values = presets.fit_to_budget(values, asked.steps)
         if threshold is not None and asked.eval_share and asked.eval_episodes >= 10:
