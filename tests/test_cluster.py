@@ -56,7 +56,7 @@ def test_a_cluster_trains_through_a_partition_and_the_loss_of_a_node(tmp_path):
             (remote,) = (name for name, node in nodes.items() if node == small.ip)
 
             network.cut(small)
-            time.sleep(20)
+            time.sleep(25)  # past the 20 seconds after which Ray's workers hang up
             assert live.run.status()["updates"] > status["updates"]
             assert role_in(live.run.status(), remote)["rate"] == 0
             network.mend(small)

@@ -29,6 +29,7 @@ _SLICE_SECONDS = 0.25
 _LARGE_FLEET = 64
 _SETTLE_SECONDS = 3
 _CLOSE_SECONDS = 5
+_NUDGE_SECONDS = 5
 
 
 @dataclass
@@ -40,6 +41,7 @@ class _Hosted:
     node: str | None = None
     built: bool = False
     finishing: bool = False
+    contact_at: float = 0.0
 
 
 class RayFleet:
@@ -104,6 +106,7 @@ class RayFleet:
                 if directive.finish and not hosted.finishing:
                     hosted.finishing, self._changed_at = True, time.monotonic()
                 hosted.calls.append(hosted.handle.work.remote(directive, seconds))
+            _nudge_if_silent(hosted)
         firsts = {hosted.calls[0]: hosted for hosted in self._hosted.values()}
         ready, _ = ray.wait(list(firsts), num_returns=len(firsts), timeout=seconds / 4)
         return [news for call in ready if (news := self._receive(firsts[call]))]
@@ -128,6 +131,7 @@ class RayFleet:
 
     def _receive(self, hosted: _Hosted) -> News | None:
         name = hosted.launch.name
+        hosted.contact_at = time.monotonic()
         try:
             result = ray.get(hosted.calls.popleft())
             if hosted.node is None:
@@ -193,3 +197,13 @@ class RayFleet:
     def close(self) -> None:
         self._remove(list(self._hosted.values()))
         shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _nudge_if_silent(hosted: _Hosted) -> None:
+    """A Ray worker hangs up after 20 seconds of a partition, and its caller never hears of that.
+
+    Ray's own probe comes 5 minutes later. Any call shows it at once, and fails those that wait.
+    """
+    if hosted.node and time.monotonic() - hosted.contact_at > _NUDGE_SECONDS:
+        hosted.contact_at = time.monotonic()
+        hosted.handle.node.remote()
