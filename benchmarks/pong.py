@@ -1,5 +1,6 @@
 """Seconds from the command to a score of 18 on Pong, with every core of the machine."""
 
+import math
 import subprocess
 import sys
 import time
@@ -21,7 +22,9 @@ def measure(options: Options) -> dict:
     folder = Path("runs") / time.strftime("pong-benchmark-%Y%m%d-%H%M%S")
     print(f"Keeping the runs in {folder}", file=sys.stderr)
     runs = {f"seed_{seed}": _train(folder / str(seed), seed) for seed in SEEDS}
-    ours = median(run["seconds"] for run in runs.values())
+    ours = median(run["seconds"] if run["solved"] else math.inf for run in runs.values())
+    if ours == math.inf:
+        return runs
     figures: dict = runs | {"median_seconds": ours}
     work = {"score": SCORE, "seconds": options.patience * ours, "threads": hardware.cores()}
     if peer := options.peer("sb3", "time_to_score", game="pong", **work):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qfleet_core.config import Code
+from qfleet_core.config import SPARSE_NETWORKS, Code
 from qfleet_core.scatter import can_scatter, scatter
 from qfleet_core.users_torso import users_torso
 from qfleet_core.wiring import Wiring, wire_convolution
@@ -16,12 +16,11 @@ class ConvPlan(NamedTuple):
     side: int  # larger images are averaged down to about this
     layers: tuple[tuple[int, int, int], ...]  # channels, kernel, stride
     smallest_map: int = 7
-    sparse: bool = False
 
 
 CONV_PLANS = {
-    "sparse": ConvPlan(42, ((16, 4, 2), (32, 4, 2), (64, 3, 2)), smallest_map=4, sparse=True),
-    "sparse_wide": ConvPlan(42, ((32, 4, 2), (48, 4, 2), (96, 3, 2)), smallest_map=4, sparse=True),
+    "sparse": ConvPlan(42, ((16, 4, 2), (32, 4, 2), (64, 3, 2)), smallest_map=4),
+    "sparse_wide": ConvPlan(42, ((32, 4, 2), (48, 4, 2), (96, 3, 2)), smallest_map=4),
     "small": ConvPlan(42, ((16, 4, 2), (32, 4, 2))),
     "dqn2013": ConvPlan(84, ((16, 8, 4), (32, 4, 2))),
     "nature": ConvPlan(84, ((32, 8, 4), (64, 4, 2), (64, 3, 1))),
@@ -30,7 +29,7 @@ _SPARSE_INIT = 0.4  # of torch's spread: what stays of the random weights is noi
 
 
 class ConvTorso(nn.Module):
-    def __init__(self, shape: tuple[int, ...], plan: ConvPlan) -> None:
+    def __init__(self, shape: tuple[int, ...], plan: ConvPlan, bias: bool = True) -> None:
         super().__init__()
         channels, sides = shape[0], shape[1:]
         self.convs = nn.ModuleList()
@@ -39,8 +38,7 @@ class ConvTorso(nn.Module):
             self._maps.append((*sides, channels))
             fitted = [_fit(side, kernel, stride, plan.smallest_map) for side in sides]
             kernels, strides, pads, sides = zip(*fitted, strict=True)
-            conv = nn.Conv2d(channels, outputs, kernels, strides, pads, bias=not plan.sparse)
-            self.convs.append(conv)
+            self.convs.append(nn.Conv2d(channels, outputs, kernels, strides, pads, bias=bias))
             channels = outputs
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -59,19 +57,20 @@ class SparseTorso(ConvTorso):
     """
 
     def __init__(self, shape: tuple[int, ...], plan: ConvPlan) -> None:
-        super().__init__(shape, plan)
-        self._layers: list[tuple[Any, Wiring]] = []
+        super().__init__(shape, plan, bias=False)
+        self._wirings: list[Wiring] = []
         for i, (conv, inputs) in enumerate(zip(self.convs, self._maps, strict=True)):
             assert isinstance(conv, nn.Conv2d)
             weight = _SPARSE_INIT * conv.weight.detach().permute(2, 3, 1, 0).contiguous()
             conv.weight = nn.Parameter(weight.permute(3, 2, 0, 1))  # in memory as `scatter` reads
-            self._layers.append((conv, wire_convolution(inputs, conv, rectify=i > 0)))
+            self._wirings.append(wire_convolution(inputs, conv, rectify=i > 0))
 
     def forward(self, x: Tensor) -> Tensor:
         if not can_scatter(x):
             return super().forward(x).flatten(1)
         x = x.permute(0, 2, 3, 1).flatten(1)
-        for conv, wiring in self._layers:
+        conv: Any
+        for conv, wiring in zip(self.convs, self._wirings, strict=True):
             x = scatter(x, conv.weight.permute(2, 3, 1, 0), wiring)
         return x.relu_()
 
@@ -109,6 +108,6 @@ def make_torso(network: Code, shape: tuple[int, ...]) -> nn.Module:
     if network == "mlp":
         return nn.Identity()
     if isinstance(network, str):
-        plan = CONV_PLANS[network]
-        return SparseTorso(shape, plan) if plan.sparse else ConvTorso(shape, plan)
+        torso = SparseTorso if network in SPARSE_NETWORKS else ConvTorso
+        return torso(shape, CONV_PLANS[network])
     return users_torso(network, shape)

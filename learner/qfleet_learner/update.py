@@ -74,8 +74,8 @@ class DQN:
         return penalty(taken_tm1, y, reduction="none"), (y - taken_tm1.detach()).abs()
 
     def set_ramp(self, updates: int) -> None:
-        if length := self.config.ramp_updates:
-            self._ramp.fill_(min(1, updates / length) ** 2)
+        if (length := self.config.ramp_updates) and updates <= length:
+            self._ramp.fill_((updates / length) ** 2)
 
     def after_update(self, updates: int) -> None:
         self.set_ramp(updates)

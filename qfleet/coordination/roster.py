@@ -116,7 +116,7 @@ class Roster:
             steps=totals["steps"],
             episodes=totals["episodes"],
             updates=totals["updates"],
-            latest_score=self._tally.latest_score,
+            latest_score=self._tally.latest_score if member.kind == "evaluator" else None,
             counted=member.counters,
             finish=member.finish,
             settle=member.finish and self.settle,
