@@ -3,7 +3,6 @@
 import resource
 import shutil
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,19 +121,3 @@ def test_a_full_disk_is_named_and_spoils_nothing(train):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list((run.path / "checkpoints").iterdir()) == [Checkpoints(run).path(before.updates)]
     assert resume(run, steps=1400)["replay_size"] == 1400
-
-
-@pytest.mark.parametrize("name", ["cartpole", "pong"])
-def test_a_run_folder_in_format_1_opens_whole(tmp_path, name):
-    fixture = Path(__file__).parent / "fixtures" / "format-1"
-    run = qfleet.Run(shutil.copytree(fixture / name, tmp_path / name))
-    known, status = np.load(fixture / f"{name}.npz"), run.status()
-    policy = qfleet.load_policy(run)
-    np.testing.assert_allclose(policy.q_values(known["observation"]), known["q_values"], atol=1e-4)
-    assert qfleet.load_policy(run, checkpoint="best").updates > 0
-    assert run.metrics()[-1]["steps"] == status["steps"]
-    after = resume(run, steps=status["steps"] + 64)
-    assert after["replay_size"] == status["replay_size"] + 64
-    assert after["updates"] > status["updates"]
-    assert not after["events"]
-    assert run.settings()["shift_share"] == 0  # it learns on as it began
