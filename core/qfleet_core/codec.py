@@ -10,9 +10,9 @@ decoding can start there. A frame that patches would not shrink is stored raw, a
 """
 
 import numpy as np
-from numba import njit
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
+from qfleet_core.compiling import compiled, inlined
 from qfleet_core.words import copy_bytes, load_word, store_word
 
 RAW, KEY, DELTA = range(3)
@@ -22,7 +22,7 @@ PADDING = 8  # encoded data ends in this many spare bytes, so whole words can be
 _MAX_SKIP = 2**13 - 1
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def encode(frames: np.ndarray, row_bytes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Compress uint8 [n, size].
 
@@ -58,13 +58,13 @@ def encode(frames: np.ndarray, row_bytes: int) -> tuple[np.ndarray, np.ndarray, 
     return data[: offsets[count]], offsets, keys
 
 
-@njit(cache=True, inline="always")
+@inlined
 def _xor(out: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
     for i in range(len(a)):
         out[i] = a[i] ^ b[i]
 
 
-@njit(cache=True)
+@compiled
 def _find_patches(
     change: np.ndarray, size: int, tokens: np.ndarray, payload: np.ndarray
 ) -> tuple[int, int]:
@@ -88,7 +88,7 @@ def _find_patches(
     return patches, length
 
 
-@njit(cache=True, inline="always")
+@inlined
 def decode_next(data: np.ndarray, at: int, stop: int, frame: np.ndarray, row_bytes: int) -> int:
     """Turn `frame` into the frame encoded at `at`, and return where the next one starts.
 

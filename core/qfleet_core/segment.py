@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from qfleet_core import codec
+from qfleet_core.compiling import compiled
 from qfleet_core.spec import Spec
 from qfleet_core.words import copy_bytes, load_word
 
@@ -47,6 +47,14 @@ class Segment:
         rows["stop"] += shift
         return Segment(rows, b"".join([*(frames for _, frames in parts), END]))
 
+    def part(self, which: slice) -> "Segment":
+        """Some of the rows, with only the stretch of frames that they need."""
+        rows = self.rows[which].copy()
+        start, stop = rows["start"].min(), rows["stop"].max()
+        rows["start"] -= start
+        rows["stop"] -= start
+        return Segment.join([(rows, self.frames[start:stop])])
+
     def decode(
         self, spec: Spec, which: slice, places: np.ndarray, out: np.ndarray, next_out: np.ndarray
     ) -> None:
@@ -73,7 +81,7 @@ def load_kernels() -> None:
     codec.encode(np.zeros((1, 1), np.uint8), 0)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _decode(
     rows: np.ndarray,
     data: np.ndarray,
@@ -98,7 +106,7 @@ def _decode(
                 copy_bytes(next_observation, (t - steps) * size, frame, 0, size)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _check(rows: np.ndarray, data: np.ndarray, stack: int, size: int, actions: int) -> None:
     frame = np.zeros(size + codec.PADDING, np.uint8)
     offsets = [0]

@@ -1,7 +1,8 @@
 """Drawing in proportion to mass, in logarithmic time."""
 
 import numpy as np
-from numba import njit
+
+from qfleet_core.compiling import compiled
 
 
 class SumTree:
@@ -27,7 +28,7 @@ class SumTree:
 # Both go through the tree a level at a time, so that the batch's cache misses overlap.
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _set(nodes: np.ndarray, at: np.ndarray, masses: np.ndarray) -> None:
     for i in range(len(at)):
         nodes[at[i]] = masses[i]
@@ -37,7 +38,7 @@ def _set(nodes: np.ndarray, at: np.ndarray, masses: np.ndarray) -> None:
             nodes[at[i]] = nodes[2 * at[i]] + nodes[2 * at[i] + 1]
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _find(nodes: np.ndarray, points: np.ndarray) -> np.ndarray:
     at = np.ones(len(points), np.int64)
     while len(at) and at[0] < len(nodes) // 2:

@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 from ale_py import ALEInterface
-from numba import njit
 
+from qfleet_core.compiling import compiled
 from qfleet_core.words import load_word, store_word
 
 SIDE = 84
@@ -56,7 +56,7 @@ def _area_weights(size: int) -> tuple[np.ndarray, np.ndarray]:
     return spans, weights
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _absorb(
     screen: np.ndarray,
     palette: np.ndarray,
@@ -90,7 +90,7 @@ def _absorb(
     return True
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _resize(
     grey: np.ndarray,
     stale: np.ndarray,
