@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
@@ -69,6 +72,16 @@ def test_every_spelling_takes_four_frames_a_step(name, rom, protocol):
 def test_a_full_id_refuses_another_protocol():
     with pytest.raises(QfleetError, match="has the sticky protocol"):
         plan_for("ALE/Pong-v5", protocol="classic")
+
+
+@pytest.mark.parametrize("name", ["combat", "Joust", "ALE/MazeCraze-v5", "warlords"])
+def test_a_game_for_two_players_is_refused_in_one_line(tmp_path, name):
+    command = [sys.executable, "-m", "qfleet", "train", name, "--in-process"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    (line,) = (done.stdout + done.stderr).splitlines()
+    assert f"{find_game(name).rom} needs two players" in line
+    assert done.returncode
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_score_is_neither_clipped_nor_cut_at_a_lost_life():

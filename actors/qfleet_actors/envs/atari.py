@@ -28,7 +28,7 @@ class Atari:
         self.ale.setInt("random_seed", int(ale_seed.astype(np.int32)))
         self.ale.setFloat("repeat_action_probability", STICKINESS[config.protocol])
         self.ale.setInt("max_num_frames_per_episode", MAX_FRAMES)
-        self.ale.loadROM(str(roms.get_rom_path(game)))
+        self.ale.loadROM(_rom_of(game))
         self.actions = self._choose_variant(game, config.env_args)
         self._screen = Screen(self.ale)
         self._lives = 0
@@ -85,3 +85,11 @@ class Atari:
 
     def close(self) -> None:
         pass
+
+
+def _rom_of(game: str) -> str:
+    """ALE ships some ROMs that it has no one-player rules for. Loading one ends the process."""
+    path = str(roms.get_rom_path(game))
+    if not ALEInterface.isSupportedROM(path):
+        raise QfleetError(f"{game} needs two players, and qfleet trains one.")
+    return path
