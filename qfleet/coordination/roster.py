@@ -12,7 +12,7 @@ from qfleet_core.config import Config
 from qfleet_core.errors import QfleetError
 from qfleet_core.roles import Directive
 from qfleet_learner.checkpoint import Checkpoint
-from qfleet_replay.journal import deal_chunks
+from qfleet_replay.resharding import deal_chunks
 
 _MAX_FAILURES = {True: 3, False: 10}  # in a row: by exceptions, by kills
 _SETTLED_SECONDS = {True: 60.0, False: 5.0}  # a life this long starts the count anew
@@ -46,7 +46,8 @@ class Roster:
     def start(self, actors: int) -> None:
         self._add("learner")
         shards = self._config.shards
-        deal_chunks(self._replay_folder, [self._journal_of(i) for i in range(shards)])
+        journals = [self._journal_of(i) for i in range(shards)]
+        deal_chunks(self._replay_folder, journals, self._config.capacity)
         for i in range(shards):
             self._add("shard", i, inserts=(self._tally.totals["inserts"] + i) // shards)
         self.resize(actors)
