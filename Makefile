@@ -16,11 +16,22 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-gpu-check: .venv/installed-dev
+# Each part is meant to end within 10 minutes on one H100 with 16 cores.
+GPU_RUNS := $(addprefix gpu-check-,presets fleet pong games benchmark)
+CHECK_DEVICE ?= cuda
+.PHONY: gpu-found gpu-check-engine $(GPU_RUNS)
+
+gpu-check: gpu-check-engine $(GPU_RUNS)
+
+gpu-check-engine: gpu-found
+	$(BIN)/python -m pytest -m cuda tests/test_cuda.py $(ARGS)
+
+$(GPU_RUNS): gpu-check-%: $(if $(filter cuda,$(CHECK_DEVICE)),gpu-found,.venv/installed-dev)
+	CHECK_DEVICE=$(CHECK_DEVICE) $(BIN)/python -m pytest -raP --maxfail 3 --durations 0 \
+		tests/gpu_check.py::test_$* $(ARGS)
+
+gpu-found: .venv/installed-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
-	$(BIN)/python -m pytest -m cuda tests/test_cuda.py
-	$(BIN)/python -m benchmarks learner
-	$(BIN)/python -m qfleet train pong --device cuda --until-score 18 --time 240 $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -44,7 +44,7 @@ class Input(nn.Module):
         if self._bytes and observations.is_cpu and not torch.compiler.is_exporting():
             return self.in_one_pass(observations).permute(0, 3, 1, 2)
         x = self._arrange(observations)
-        if x.is_cuda and x.dim() == 4 and torch.is_autocast_enabled("cuda"):
+        if x.is_cuda and x.dim() == 4 and torch.is_autocast_enabled(x.device.type):
             # One kernel, straight into the type and the layout that convolutions want.
             out = torch.empty_like(x, dtype=torch.bfloat16, memory_format=torch.channels_last)
             return torch.addcmul(-self.centre * self.scale, x, self.scale, out=out)

@@ -4,6 +4,7 @@ Threads decode a draw into pinned memory and a side stream copies it over, while
 captured graph of the update for the draw before.
 """
 
+import gc
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
@@ -42,6 +43,7 @@ class CudaEngine(Engine):
         self._free = [_Slot(self._input, batches) for _ in range(_SLOTS)]
         self._busy: deque[tuple[_Slot, Draw]] = deque()
         self._copy_stream = torch.cuda.Stream()
+        self._copy_stream.wait_stream(torch.cuda.current_stream())  # the slots reuse its memory
         self._pinned_weights = {
             name: torch.empty_like(tensor, device="cpu", pin_memory=True)
             for name, tensor in dqn.online.state_dict().items()
@@ -53,6 +55,7 @@ class CudaEngine(Engine):
         self._graph = self._capture() if can_be_recorded(dqn.config) else None
 
     def _capture(self) -> torch.cuda.CUDAGraph:
+        gc.collect()  # if an earlier engine's graph were freed during a capture, that would fail
         state = list(self._dqn.state().values())
         before = [tensor.clone() for tensor in state]
         side = torch.cuda.Stream()

@@ -23,7 +23,7 @@ class DQN:
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         self.optimizer = make_optimizer(config, self.online.train())
         self._precision: AbstractContextManager = nullcontext()
-        if _use_bf16(config, spec, device):
+        if _use_bf16(config, spec):
             self._precision = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
         self._ramp = torch.ones((), device=device)  # a tensor, so that a captured graph follows
         self._online_state = list(self.online.state_dict().values())
@@ -104,11 +104,11 @@ class DQN:
         }
 
 
-def _use_bf16(config: Config, spec: Spec, device: torch.device) -> bool:
+def _use_bf16(config: Config, spec: Spec) -> bool:
     if config.precision != "auto":
         return config.precision == "bf16"
     if spec.kind == "vector":
         return False  # too small to gain, and features would lose digits
-    if device.type == "cuda":
+    if config.device == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return config.network not in SPARSE_NETWORKS and torch.cpu._is_avx512_bf16_supported()
