@@ -7,14 +7,18 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.error
 import urllib.parse
 import urllib.request
 from pathlib import Path
 
+import grpc
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+import tensorboard_data_server
+from tensorboard.context import RequestContext
+from tensorboard.data import grpc_provider
 
 import qfleet
 from qfleet.monitoring.event_file import EventFile
@@ -23,9 +27,23 @@ MONITORING = Path(__file__).parents[1] / "deploy" / "monitoring"
 
 
 def curves(folder):
-    events = EventAccumulator(str(folder)).Reload()
-    tags = events.Tags()["scalars"]
-    return {tag: [(point.step, point.value) for point in events.Scalars(tag)] for tag in tags}
+    """What TensorBoard's own data server has to show, once it has read the folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        port = Path(scratch, "port")
+        command = [tensorboard_data_server.server_binary(), "--logdir", folder, "--reload", "once"]
+        command += ["--host", "127.0.0.1", "--port", "0", "--port-file", port]
+        pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen([*command, "--die-after-stdin", "--verbose"], **pipes) as server:
+            assert any("Finished load cycle" in line for line in server.stderr)
+            until(lambda: port.exists() and port.read_text().endswith("\n"), server)
+            address = f"127.0.0.1:{port.read_text().strip()}"
+            with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+                provider = grpc_provider.GrpcDataProvider(address, grpc_provider.make_stub(channel))
+                (tags,) = provider.read_scalars(
+                    RequestContext(), experiment_id="", plugin_name="scalars", downsample=1000
+                ).values()
+            server.kill()
+    return {tag: [(point.step, point.value) for point in points] for tag, points in tags.items()}
 
 
 def test_records_become_curves_against_steps_and_seconds(tmp_path):
@@ -43,17 +61,57 @@ def test_records_become_curves_against_steps_and_seconds(tmp_path):
     }
 
 
+def test_no_point_is_lost_to_an_evaluation_a_stall_or_a_kill(tmp_path, monkeypatch):
+    before_kill = [
+        {"kind": "train", "steps": 100, "wall_seconds": 1.0, "updates": 10},
+        {"kind": "train", "steps": 200, "wall_seconds": 2.0, "updates": 20},
+        {"kind": "eval", "steps": 90, "wall_seconds": 2.1, "updates": 9, "eval_score": 1},
+        {"kind": "eval", "steps": 90, "wall_seconds": 2.2, "updates": 9, "eval_score": 2},
+        {"kind": "train", "steps": 200, "wall_seconds": 3.0, "updates": 25},
+    ]
+    after_kill = [
+        {"kind": "train", "steps": 180, "wall_seconds": 2.8, "updates": 15},
+        {"kind": "train", "steps": 300, "wall_seconds": 3.8, "updates": 30},
+    ]
+    for clock, records in ((1.9e9, before_kill), (1.8e9, after_kill)):  # the second is behind
+        monkeypatch.setattr(time, "time", lambda clock=clock: clock)
+        file = EventFile(tmp_path)
+        for record in records:
+            file.write(record)
+    assert curves(tmp_path) == {
+        "learning/updates": [(100, 10), (200, 20), (201, 25), (202, 15), (300, 30)],
+        "score/eval": [(90, 1), (91, 2)],
+        "score_by_seconds/eval": [(2, 1), (3, 2)],
+    }
+
+
+def test_many_scores_a_second_do_not_stretch_the_time_axis(tmp_path):
+    file = EventFile(tmp_path)
+    for i in range(101):
+        file.write({"kind": "eval", "steps": i, "wall_seconds": i / 10, "eval_score": i})
+    found = curves(tmp_path)
+    assert len(found["score/eval"]) == 101
+    assert found["score_by_seconds/eval"][-1] == (12, 100)
+
+
 def test_curves_go_on_over_a_resume_and_past_an_event_cut_short(tmp_path):
     run = qfleet.train("CartPole-v1", steps=400, in_process=True, out=tmp_path, progress=False)
     (first,) = tmp_path.glob("events.out.tfevents.*")
     first.write_bytes(first.read_bytes() + b"\x20\0\0")
     qfleet.resume(run, steps=800, progress=False)
-    scored = [record for record in run.metrics() if record.get("train_score") is not None]
-    assert scored[0]["steps"] < 800 <= scored[-1]["steps"]
     found = curves(tmp_path)
-    assert found["score/train"] == [(r["steps"], pytest.approx(r["train_score"])) for r in scored]
-    seconds = [position for position, _ in found["score_by_seconds/train"]]
-    assert seconds == sorted(seconds) == [round(record["wall_seconds"]) for record in scored]
+    for tag, kind, key in (
+        ("score/train", "train", "train_score"),
+        ("score/eval", "eval", "eval_score"),
+        ("learning/updates", "train", "updates"),
+    ):
+        records = [r for r in run.metrics() if r["kind"] == kind and r[key] is not None]
+        assert records[0]["steps"] < 800 <= records[-1]["steps"]
+        steps, values = zip(*found[tag], strict=True)
+        assert values == pytest.approx([record[key] for record in records])
+        assert steps == pytest.approx([record["steps"] for record in records], abs=len(records))
+    end = run.metrics()[-1]
+    assert found["score_by_seconds/train"][-1][0] == pytest.approx(end["wall_seconds"], abs=2.5)
 
 
 def test_a_full_disk_is_named(tmp_path):
