@@ -3,16 +3,24 @@
 import math
 from collections.abc import Sequence
 from html import escape
+from typing import NamedTuple
 
 import numpy as np
 
-from qfleet.results.curves import band
+from qfleet.results.curves import unbroken_bands
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fc9", "#444444")
-_WIDTH, _HEIGHT = 520, 270
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 498, 10, 226
+_WIDTH, _HEIGHT = 440, 250
+_RIGHT, _TOP, _BOTTOM = 418, 14, 202
+_DIGIT_WIDTH, _BADGE_WIDTH = 10, 23  # at the largest type, which a phone gets
 _TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 _MAX_DOTS = 20
+
+
+class Line(NamedTuple):
+    number: int  # by which the page's tables and legend know the run
+    name: str
+    points: np.ndarray
 
 
 def colour(index: int) -> str:
@@ -23,7 +31,7 @@ def colour(index: int) -> str:
 class _Axis:
     """Maps values to pixels, between round numbers."""
 
-    def __init__(self, low: float, high: float, start: int, end: int) -> None:
+    def __init__(self, low: float, high: float, start: float, end: float) -> None:
         if math.isclose(low, high, rel_tol=1e-4, abs_tol=1e-30):
             margin = abs(low) / 10 or 1
             low, high = low - margin, high + margin
@@ -44,32 +52,39 @@ class _Axis:
         return list(zip(self(self.ticks).round(1), texts, strict=True))
 
 
-def chart(title: str, groups: Sequence[Sequence[np.ndarray]], timed: bool) -> str:
-    """Each group has a curve for each run, against seconds or steps. Empty if none has a point."""
-    groups = [[curve for curve in group if len(curve)] for group in groups]
-    if not any(groups):
+def chart(title: str, groups: Sequence[Sequence[Line]], timed: bool) -> str:
+    """Each group has a line for each run, against seconds or steps. Empty if none has a point."""
+    lines = [line for group in groups for line in group]
+    xs, ys = np.concatenate([line.points for line in lines]).T
+    if not len(xs):
         return ""
-    xs, ys = np.concatenate([curve for group in groups for curve in group]).T
     x_label, unit = "steps", 1
     if timed:
         name, unit = next(u for u in _TIME_UNITS if xs.max() >= 3 * u[1] or u[1] == 1)
         x_label = f"wall-clock time ({name})"
-    x = _Axis(0, max(1, xs.max() / unit), _LEFT, _RIGHT)
     y = _Axis(ys.min(), ys.max(), _BOTTOM, _TOP)
+    left = 8 + _DIGIT_WIDTH * max(3, *(len(text) for _, text in y.marks()))
+    x = _Axis(0, max(1, xs.max() / unit), left, _RIGHT)
 
     def place(points: np.ndarray) -> np.ndarray:
         return np.column_stack([x(points[:, 0] / unit), y(points[:, 1])]).round(1)
 
-    parts = [_frame(x, y, x_label)]
-    for index, curves in enumerate(groups):
+    # Where any group can have a mean, a thick line is never a single run.
+    kind = "seed" if len(lines) > len(groups) else "main"
+    parts, badges = [_frame(x, y, x_label, left)], _Badges()
+    for index, group in enumerate(groups):
         parts.append(f'<g color="{colour(index)}">')
-        means = band(curves) if len(curves) > 1 else np.empty((0, 4))
-        parts += [_line(place(curve), "seed" if len(means) else "main") for curve in curves]
-        if len(means):
+        for line in group:
+            if len(line.points):
+                parts.append(_line(place(line.points), kind, line.name))
+                if len(lines) > 1:
+                    badges.add(line, place(line.points), colour(index))
+        for means in unbroken_bands([line.points for line in group]) if len(group) > 1 else ():
             outline = np.concatenate([means[:, [0, 2]], means[::-1, [0, 3]]])
             parts.append(f'<polygon class="band" points="{_points(place(outline))}"/>')
-            parts.append(_line(place(means), "main"))
+            parts.append(_line(place(means), "main", "mean"))
         parts.append("</g>")
+    parts += badges.parts
     return (
         f"<figure><figcaption>{escape(title)}</figcaption>"
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
@@ -77,21 +92,44 @@ def chart(title: str, groups: Sequence[Sequence[np.ndarray]], timed: bool) -> st
     )
 
 
-def _frame(x: _Axis, y: _Axis, x_label: str) -> str:
-    parts = [f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_HEIGHT - 6}">{x_label}</text>']
+class _Badges:
+    """Each run's number lies on its line, as near the end as the others leave room for."""
+
+    def __init__(self) -> None:
+        self.parts: list[str] = []
+        self._taken = np.array([[np.inf, np.inf]])
+
+    def add(self, line: Line, pixels: np.ndarray, colour: str) -> None:
+        along = np.linspace(pixels[-1, 0], pixels[0, 0], 100)
+        on_line = np.column_stack([along, np.interp(along, *pixels.T)])
+        beside = pixels[-1] - np.outer(np.arange(1, 4), [_BADGE_WIDTH, 0])  # for a short line
+        spots = np.concatenate([on_line, beside[beside[:, 0] > _BADGE_WIDTH]])
+        room = np.linalg.norm(spots[:, None] - self._taken, axis=2).min(1)
+        x, y = spot = spots[room.round().clip(max=_BADGE_WIDTH).argmax()]
+        self._taken = np.vstack([self._taken, spot])
+        self.parts.append(
+            f'<g class="badge" color="{colour}" transform="translate({x:.1f} {y:.1f})">'
+            f'<title>{escape(line.name)}</title><circle r="10"/>'
+            f'<text dy=".35em">{line.number}</text></g>'
+        )
+
+
+def _frame(x: _Axis, y: _Axis, x_label: str, left: int) -> str:
+    parts = [f'<text x="{(left + _RIGHT) / 2}" y="{_HEIGHT - 6}">{x_label}</text>']
     for at, text in x.marks():
         parts.append(f'<path d="M{at} {_TOP}V{_BOTTOM}"/>')
-        parts.append(f'<text x="{at}" y="{_BOTTOM + 17}">{text}</text>')
+        parts.append(f'<text x="{at}" y="{_BOTTOM + 22}">{text}</text>')
     for at, text in y.marks():
-        parts.append(f'<path d="M{_LEFT} {at}H{_RIGHT}"/>')
-        parts.append(f'<text class="y" x="{_LEFT - 7}" y="{at}" dy="4">{text}</text>')
+        parts.append(f'<path d="M{left} {at}H{_RIGHT}"/>')
+        parts.append(f'<text class="y" x="{left - 7}" y="{at}" dy="4">{text}</text>')
     return "".join(parts)
 
 
-def _line(pixels: np.ndarray, kind: str) -> str:
+def _line(pixels: np.ndarray, kind: str, name: str) -> str:
     dots = pixels if len(pixels) <= _MAX_DOTS else ()  # a line of one point would not show
     circles = "".join(f'<circle cx="{x:g}" cy="{y:g}" r="2.2"/>' for x, y in dots)
-    return f'<g class="{kind}"><polyline points="{_points(pixels)}"/>{circles}</g>'
+    polyline = f'<polyline points="{_points(pixels)}"/>'
+    return f'<g class="{kind}"><title>{escape(name)}</title>{polyline}{circles}</g>'
 
 
 def _points(pixels: np.ndarray) -> str:

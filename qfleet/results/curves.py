@@ -28,16 +28,28 @@ def curve(records: Sequence[dict[str, Any]], x: str, y: str) -> np.ndarray:
 
 
 def band(curves: Sequence[np.ndarray]) -> np.ndarray:
-    """[points, 4]: x, the mean over the curves, and the ends of its confidence interval.
+    """[points, 4]: x, the mean over the curves that reach it, and its confidence interval.
 
-    It covers the stretch that most of the curves reach. So one early failure does not cut it
+    It covers what more than half of the curves reach. So one early failure does not cut it
     short, and the few runs that took longest do not speak for the rest.
     """
-    grid = np.unique(np.concatenate([points[:, 0] for points in curves]))
-    values = np.array([np.interp(grid, c[:, 0], c[:, 1], np.nan, np.nan) for c in curves]).T
+    drawn = [points for points in curves if len(points)]
+    if not drawn:
+        return np.empty((0, 4))
+    grid = np.unique(np.concatenate([points[:, 0] for points in drawn]))
+    values = np.array([np.interp(grid, c[:, 0], c[:, 1], np.nan, np.nan) for c in drawn]).T
     covered = np.flatnonzero(2 * np.isfinite(values).sum(1) > len(curves))
     rows = []
     for i in covered[np.linspace(0, len(covered) - 1, min(len(covered), MAX_POINTS), dtype=int)]:
         known = values[i][np.isfinite(values[i])]
         rows.append((grid[i], known.mean(), *confidence_interval(known)))
     return np.array(rows).reshape(-1, 4)
+
+
+def unbroken_bands(curves: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The band in pieces, so that no line bridges a stretch that too few of the curves reach."""
+    spans = [points[[0, -1], 0] for points in curves if len(points)]
+    breaks = [x for _, x in spans if 2 * sum(a <= x < b for a, b in spans) <= len(curves)]
+    whole = band(curves)
+    pieces = np.split(whole, whole[:, 0].searchsorted(sorted(breaks), "right"))
+    return [piece for piece in pieces if len(piece)]

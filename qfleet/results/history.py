@@ -1,22 +1,22 @@
-"""Runs as a report sees them, and which of them repeat one experiment."""
+"""Runs as a report sees them."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from qfleet.planning import rules
+from qfleet.results.curves import is_number
 from qfleet.run import Run
 from qfleet_actors.envs.catalog import find_game
 from qfleet_core.errors import QfleetError
-
-_INCIDENTAL = ("env", "seed", *rules.BUDGET, *rules.PLACEMENT)
-_KEYS_IN_A_LABEL = 3
 
 
 @dataclass(frozen=True)
 class History:
     name: str
+    path: Path
     env: str  # an Atari game by its ROM's name, however it was typed
     atari: bool
     settings: dict[str, Any]
@@ -25,15 +25,27 @@ class History:
     records: list[dict[str, Any]]
 
     @property
-    def method(self) -> dict[str, Any]:
-        """The settings that decide how it learns."""
-        return {key: value for key, value in self.settings.items() if key not in _INCIDENTAL}
+    def stale_score_step(self) -> int | None:
+        """The step that its evaluation score is from, unless that is of its final weights."""
+        last = next((r for r in reversed(self.records) if r.get("kind") == "eval"), None)
+        if last is None or not is_number(self.status.get("eval_score")):
+            return None
+        final = self.status.get("solved") or last.get("updates") == self.status.get("updates")
+        return None if final else int(last["steps"])
 
-
-@dataclass(frozen=True)
-class Group:
-    label: str
-    runs: list[History]
+    def rate(self, counter: str) -> float | None:
+        """The mean of the rates that its status showed, over the time in which `counter` grew."""
+        key = f"{counter}_per_second"
+        rates, spans, before = [], [], None
+        for record in self.records:
+            if not is_number(record.get(key)):
+                continue
+            if record[key] and (before is None or record.get(counter) != before.get(counter)):
+                rates.append(record[key])
+                # The time before the first record is mostly start-up.
+                spans.append(record["wall_seconds"] - (before or record)["wall_seconds"])
+            before = record
+        return fmean(rates, [max(span, 1e-9) for span in spans]) if rates else None
 
 
 def read_histories(runs: Sequence[Run]) -> list[History]:
@@ -53,34 +65,4 @@ def _read(run: Run, name: str) -> History:
     game = find_game(env)
     records = [record for record in run.metrics() if isinstance(record, dict)]
     env = game.rom if game else env
-    return History(name, env, bool(game), settings, about["versions"], status, records)
-
-
-def group_by_method(runs: Sequence[History]) -> list[Group]:
-    methods: list[dict[str, Any]] = []
-    for run in runs:
-        if run.method not in methods:
-            methods.append(run.method)
-    return [
-        Group(label, [run for run in runs if run.method == method])
-        for method, label in zip(methods, _labels(methods), strict=True)
-    ]
-
-
-def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
-    keys = dict.fromkeys(key for each in settings for key in each)
-    return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
-
-
-def _labels(methods: list[dict[str, Any]]) -> list[str]:
-    def named_by(keys: list[str]) -> list[str]:
-        return [", ".join(f"{key}={m[key]}" for key in keys if key in m) for m in methods]
-
-    keys = differing(methods) or ["preset"]
-    if len(keys) <= _KEYS_IN_A_LABEL:
-        return named_by(keys)
-    needed: list[str] = []  # two presets differ in dozens of settings
-    for key in keys:
-        if len(set(named_by([*needed, key]))) > len(set(named_by(needed))):
-            needed.append(key)
-    return [f"{label}, …" for label in named_by(needed)]
+    return History(name, run.path, env, bool(game), settings, about["versions"], status, records)
