@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: train test lint gpu-check
+.PHONY: train test lint deploy-check gpu-check
 
 train: .venv/installed
 	$(BIN)/qfleet train pong --until-score 18 $(ARGS)
@@ -15,6 +15,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs root and Debian's packages: see docs/deploy.md.
+deploy-check: .venv/installed-dev
+	$(BIN)/pytest tests/deploy_check/check_*.py $(ARGS)
 
 # Each part is meant to end within 10 minutes on one H100 with 16 cores.
 GPU_RUNS := $(addprefix gpu-check-,presets fleet pong games benchmark)

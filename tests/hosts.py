@@ -29,9 +29,11 @@ class Namespace:
     """Held by one process. With its own pids, killing that one ends everything inside."""
 
     def __init__(self, own_pids):
-        kinds = ["--net", "--mount", *["--pid"] * own_pids]
+        kinds = ["--net", "--mount", "--uts", *["--pid"] * own_pids]
         extra = ["--mount-proc"] * own_pids
-        self._holder = subprocess.Popen(["unshare", *kinds, *extra, "--kill-child", "sleep", "900"])
+        # It ignores SIGCHLD so that orphans leave no zombies, which `ray stop` would wait for.
+        init = ["env", "--ignore-signal=CHLD", "sleep", "1800"]
+        self._holder = subprocess.Popen(["unshare", *kinds, *extra, "--kill-child", *init])
         children = psutil.Process(self._holder.pid).children
         self._init = wait_for(lambda: [c for c in children() if c.name() == "sleep"], "a host")[0]
         self.pid = self._init.pid
