@@ -9,12 +9,16 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 RUN --mount=target=/source pip install --no-cache-dir -c /source/constraints.txt /source
-COPY deploy/train-or-resume.sh /usr/local/bin/
+COPY deploy/train-or-resume.sh deploy/kuberay-head.sh /usr/local/bin/
 
 RUN useradd --create-home --uid 1000 qfleet && install -d -o qfleet /runs
 USER 1000
 WORKDIR /home/qfleet
 
+# GKE mounts the GPU's driver here, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib PATH=$PATH:/usr/local/nvidia/bin
+# `ray job stop` would otherwise kill the run 3 seconds after its SIGTERM.
+ENV RAY_JOB_STOP_WAIT_TIME_S=120
 # The token itself comes at run time, in RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH.
 ENV RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 # Mount a volume here, and give --out /runs/NAME.

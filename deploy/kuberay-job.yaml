@@ -16,7 +16,10 @@ kind: RayJob
 metadata:
   name: qfleet
 spec:
-  entrypoint: train-or-resume.sh /runs/pong pong --steps 50M
+  entrypoint: kuberay-head.sh train /runs/pong pong --steps 50M
+  # In this mode a lost head fails the job at once. In the others it can end as a status check
+  # that times out, which KubeRay never retries.
+  submissionMode: SidecarMode
   backoffLimit: 3 # a lost head gets a new cluster, which resumes the run
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 600 # time to copy the result from the head
@@ -35,10 +38,14 @@ spec:
           labels: {app: qfleet-head}
         spec:
           restartPolicy: Never
+          terminationGracePeriodSeconds: 150 # `qfleet stop` waits for up to 120
           securityContext: {fsGroup: 1000} # the image's user
           containers:
             - name: ray-head
               image: &image YOUR_REGISTRY/qfleet:YOUR_TAG
+              lifecycle:
+                preStop:
+                  exec: {command: [kuberay-head.sh, stop]}
               resources:
                 limits: {cpu: 12, memory: 48Gi, nvidia.com/gpu: 1}
               volumeMounts:

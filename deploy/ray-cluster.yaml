@@ -54,10 +54,12 @@ head_setup_commands:
   - ~/venv/bin/pip install boto3
 
 # The dashboard stays on the head's loopback, and `ray dashboard` tunnels to it.
+# Without the wait, `ray job stop` would kill a run 3 seconds after its SIGTERM.
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; ray start --head --port=6379 --disable-usage-stats
+    ulimit -n 65536; RAY_JOB_STOP_WAIT_TIME_S=120
+    ray start --head --port=6379 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
