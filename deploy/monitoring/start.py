@@ -13,6 +13,7 @@ from pathlib import Path
 from qfleet import QfleetError, Run
 
 _HERE = Path(__file__).resolve().parent
+_PACKAGED_PLUGINS = Path("/var/lib/grafana/plugins-bundled")  # where deb and rpm move them
 
 
 def main() -> None:
@@ -72,14 +73,37 @@ def _token(path: str | None) -> bytes:
 
 
 def _grafana(folder: Path, port: int) -> list[str]:
-    program = _find("grafana")
+    program = Path(_find("grafana")).resolve()
+    home = _grafana_home(program)
+    if (home / "bin" / "grafana").exists():  # a package puts only a wrapper on the path
+        program = home / "bin" / "grafana"
     return [
-        *(program, "server"),
-        f"--homepath={Path(program).parents[1] / 'share' / 'grafana'}",
+        *(str(program), "server"),
+        f"--homepath={home}",
         f"--config={_HERE / 'grafana' / 'grafana.ini'}",
         f"cfg:server.http_port={port}",
         *(f"cfg:paths.{name}={folder / name}" for name in ("data", "logs", "plugins")),
+        *_data_source_settings(home),
     ]
+
+
+def _grafana_home(program: Path) -> Path:
+    prefix = program.parents[1]
+    for home in (prefix, prefix / "share" / "grafana"):  # a tarball's, and a package's
+        if (home / "conf" / "defaults.ini").exists():
+            return home
+    raise QfleetError(f"Grafana's conf/defaults.ini is neither in {prefix} nor in {home}.")
+
+
+def _data_source_settings(home: Path) -> list[str]:
+    """From Grafana 13.2 on, the data source for Prometheus is a plugin."""
+    for bundled in (home / "data" / "plugins-bundled", _PACKAGED_PLUGINS):
+        if os.access(bundled / "prometheus" / "plugin.json", os.R_OK):
+            return [f"cfg:paths.bundled_plugins={bundled}"]
+    if (home / "public" / "app" / "plugins" / "datasource" / "prometheus" / "plugin.json").exists():
+        return []
+    print("This Grafana lacks the plugin for Prometheus, so it will download its default plugins.")
+    return ["cfg:plugins.preinstall_disabled=false", "cfg:plugins.preinstall_sync=prometheus"]
 
 
 def _find(program: str) -> str:
