@@ -76,8 +76,8 @@ def learner_in(status):
 def test_presets(tmp_path, preset):
     env = "seaquest" if "network" in PRESETS[preset] else "CartPole-v1"
     options = ("--preset", preset, "--device", DEVICE, "--steps", "1e9", "--warmup", 2000)
-    brief = ("--capacity", 50_000, "--set", "eval_episodes=1", "eval_max_steps=200")
-    with train(tmp_path, env, *options, *brief) as training:
+    brief = ("capacity=50000", "eval_share=1", "eval_episodes=1", "eval_max_steps=200")
+    with train(tmp_path, env, *options, "--set", *brief) as training:
         training.until(lambda s: s["updates"] >= UPDATES and s["eval_score"] is not None)
         status = training.stop()
     assert (status["state"], status["restarts"]) == ("stopped", 0)
