@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import time
 
 import pytest
 import yaml
@@ -78,9 +79,13 @@ def test_a_launched_cluster_trains_stops_and_resumes(cluster, tmp_path):
     job("submit", "--submission-id=first", "--no-wait", "--", *train)
     before = until_it_trains(run, [head, worker])
     assert "running" in on_head("qfleet", "status", run.path)
-    job("stop", "first")
+    # Held up like this, the driver needs more than the 3 seconds that Ray gives by default.
+    (driver,) = head.run("pgrep", "--exact", "qfleet").split()
+    head.run("kill", "-STOP", driver)
+    job("stop", "--no-wait", "first")
+    time.sleep(8)
+    head.run("kill", "-CONT", driver)
     stopped = until_it_has_stopped(run, before)
-    assert "RAY_JOB_STOP_WAIT_TIME_S=120" in head.run("ps", "eww", "-C", "raylet")
 
     # What Kubernetes does when it deletes the pods: the workers end while the head's hook runs.
     script = f"{HOME}/qfleet/deploy/kuberay-head.sh"

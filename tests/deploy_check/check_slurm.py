@@ -60,10 +60,14 @@ def test_a_job_is_cancelled_resumes_loses_a_node_and_meets_its_time_limit(cluste
         wait_for(lambda: "raylet" not in head.run("ps", "-eo", "comm"), "Ray to end")
 
     job = submit()
-    before = until_it_trains(run, [head, worker])
+    status = until_it_trains(run, [head, worker])
     assert "running" in login.run("srun", "--jobid", job, "--overlap", "qfleet", "status", run.path)
+    # Where SLURM tracks a job by its cgroup, scancel reaches these too. Here they would escape it.
+    head.run("kill", *(role["pid"] for role in status["roles"] if role["node"] == head.ip))
+    before = until_it_trains(run, [head, worker])
     login.run("scancel", job)
     cancelled = until_it_has_stopped(run, before)
+    assert cancelled["restarts"] == 0
     until_nothing_is_left()
 
     job = submit()
