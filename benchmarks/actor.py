@@ -1,5 +1,6 @@
 """A real actor against the bare emulator: steps for each CPU second."""
 
+import dataclasses
 import time
 from statistics import geometric_mean
 
@@ -28,16 +29,18 @@ class RealActor:
     def __init__(self, config: Config, servers: list[rig.ShardProcess], index: int = 0) -> None:
         torch.set_num_threads(1)
         torch.manual_seed(0)
+        weights = QNetwork(config, Atari(str(config.env), config, 0).spec).weights(0)
         self._actor = Actor(
-            config, index, Writer(SocketLinks(), index), np.random.default_rng(index)
+            config,
+            lambda: dataclasses.replace(weights),  # another object counts as new weights
+            Writer(SocketLinks(), index),
+            np.random.default_rng(index),
         )
-        self._weights = QNetwork(config, Atari(str(config.env), config, 0).spec).weights(0)
         self._actor.direct(Directive(shards=tuple(server.address for server in servers)))
 
     def play(self) -> int:
         before = self._actor.report().counters["steps"]
         for _ in range(_TURN_STEPS // ENVS):
-            self._actor.offer(self._weights)
             rig.work(self._actor)
         return self._actor.report().counters["steps"] - before
 

@@ -3,7 +3,7 @@
 import time
 
 from benchmarks.options import Options
-from benchmarks.training import training
+from benchmarks.training import await_actors, ratio_over, training
 
 RATIO = 16
 
@@ -14,18 +14,12 @@ def measure(options: Options) -> dict:
     with training("CartPole-v1", "--actors", "1", "--shards", "2", *settings) as run:
         for actors in (1, 2, 8, 32, 3):
             run.scale(actors)
-            while _playing(run.status()) != actors:
-                time.sleep(0.5)
+            await_actors(run, actors)
             before = run.status()
             time.sleep(3 * options.seconds)
             after = run.status()
-            samples, inserts = (after[key] - before[key] for key in ("samples", "inserts"))
             figures[f"{actors} actors"] = {
-                "at_this_size": samples / inserts / RATIO,
+                "at_this_size": ratio_over(before, after) / RATIO,
                 "over_the_whole_run": after["samples_per_insert"] / RATIO,
             }
     return figures
-
-
-def _playing(status: dict) -> int:
-    return sum(role["role"] == "actor" and role["rate"] > 0 for role in status["roles"])

@@ -1,93 +1,68 @@
-"""More actors on more cores, and a fleet the size of Ape-X's feeding four shards."""
+"""What a growing fleet yields and costs: real actors on Ray, and then 2,000 stand-ins."""
 
-import itertools
 import time
-from multiprocessing.synchronize import Barrier
 
+import gymnasium
 import numpy as np
+import psutil
+from gymnasium import spaces
 
-from benchmarks import rig
+from benchmarks import stand_ins
 from benchmarks.options import Options
-from qfleet.planning import hardware
-from qfleet_core.config import Config
-from qfleet_core.segment import Segment
-from qfleet_replay.sockets import Address, SocketLinks
-from qfleet_replay.writer import Writer
+from benchmarks.training import await_actors, training
 
-CLIENTS, SHARDS = 360, 4
-_CLIENTS_IN_A_PROCESS = 45  # each needs some files of the 1,024 that a process may open
+SLEEP_SECONDS = 0.02
+SIZES = (1, 8, 48)
+# The ratio falls as the fleet grows, so that the learner makes the same updates at every size.
+# Whatever more it spends is then bookkeeping.
+_SAMPLES_AN_INSERT_OF_ONE_ACTOR = 96
+
+
+class Sleepy(gymnasium.Env):
+    """It waits as a remote simulator does, so a few cores can carry many actors."""
+
+    observation_space = spaces.Box(0, 1, (8,))
+    action_space = spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.random(8, np.float32), {}
+
+    def step(self, action):
+        time.sleep(SLEEP_SECONDS)
+        observation = self.np_random.random(8, np.float32)
+        return observation, float(action == 0), observation[0] < 0.02, False, {}
 
 
 def measure(options: Options) -> dict:
-    cores = hardware.cores()
-    counts = sorted({cores, *(2**i for i in range(cores.bit_length()))})
-    rates = {count: _actors(count, options.seconds) for count in counts}
+    sizes = {count: _fleet_of(count, 6 * options.seconds) for count in SIZES}
+    one, few, many = sizes.values()
     return {
-        "steps_per_second": {f"{count} actors": rate for count, rate in rates.items()},
-        "share_of_linear": rates[cores] / (cores * rates[1]),
-        "light_clients": _light_clients(options.seconds),
+        **{f"{count} actors": figures for count, figures in sizes.items()},
+        "share_of_linear": many["steps_per_second"] / one["steps_per_second"] / SIZES[-1],
+        "for_each_further_actor": {
+            cost: (many[cost] - few[cost]) / (SIZES[-1] - SIZES[1])
+            for cost in ("driver_percent_of_a_core", "learner_percent_of_a_core")
+        },
+        "stand_ins": stand_ins.measure(3 * options.seconds),
     }
 
 
-def _in_step(task: object, argument_lists: list[tuple]) -> list:
-    """Run a task in one process for each list. They start their clocks together."""
-    with rig.PROCESSES.Manager() as manager, rig.PROCESSES.Pool(len(argument_lists)) as pool:
-        start = manager.Barrier(len(argument_lists))
-        return pool.starmap(task, [(start, *arguments) for arguments in argument_lists], 1)
-
-
-def _actors(count: int, seconds: float) -> float:
-    from benchmarks.actor import ENVS, NEARLY_GREEDY
-
-    plan = rig.apex("seaquest", envs_per_actor=ENVS, **NEARLY_GREEDY)
-    with rig.shards(plan) as servers:
-        return sum(_in_step(_act, [(plan.config, servers, i, seconds) for i in range(count)]))
-
-
-def _act(start: Barrier, config: Config, servers: list, index: int, seconds: float) -> float:
-    from benchmarks.actor import RealActor  # the light clients do without torch
-
-    actor = RealActor(config, servers, index)
-    actor.play()
-    start.wait()
-    started, steps = time.monotonic(), 0
-    while time.monotonic() - started < seconds:
-        steps += actor.play() + actor.play()
-    return steps / (time.monotonic() - started)
-
-
-def _light_clients(seconds: float) -> dict:
-    plan = rig.apex("seaquest", shards=SHARDS, capacity=2_000_000)
-    recording = rig.record(plan)
-    with rig.shards(plan) as servers:
-        warm = rig.fill(servers, recording, SHARDS * len(recording.segments[0]))
-        arguments = ([server.address for server in servers], recording.segments, seconds)
-        sent, spans = zip(
-            *_in_step(_send, [arguments] * (CLIENTS // _CLIENTS_IN_A_PROCESS)), strict=True
-        )
-        stored = sum(server.counters()["inserts"] for server in servers) - warm
-    return {"transitions_per_second": stored / max(spans), "lost": sum(sent) - stored}
-
-
-def _send(
-    start: Barrier, addresses: list[Address], segments: list[Segment], seconds: float
-) -> tuple[int, float]:
-    writers = [Writer(SocketLinks(), i) for i in range(_CLIENTS_IN_A_PROCESS)]
-    for writer in writers:
-        writer.connect(addresses)
-    supply, priorities = itertools.cycle(segments), np.ones(len(segments[0]))
-    start.wait()
-    started, sent = time.monotonic(), 0
-    while time.monotonic() - started < seconds:
-        for writer in writers:
-            _await_credit(writer)
-            writer.send(next(supply), priorities)
-            sent += len(priorities)
-    for writer in writers:
-        _await_credit(writer)
-    return sent, time.monotonic() - started
-
-
-def _await_credit(writer: Writer) -> None:
-    while not writer.has_credit():
-        writer.wait(0.1)
+def _fleet_of(actors: int, seconds: float) -> dict[str, float]:
+    fleet = ("--actors", str(actors), "--device", "cpu", "--warmup", "100")
+    ratio = ("--samples-per-insert", str(_SAMPLES_AN_INSERT_OF_ONE_ACTOR / actors))
+    with training(f"{__name__}:Sleepy", *fleet, *ratio, "--set", "eval_share=0") as run:
+        await_actors(run, actors)
+        time.sleep(10)
+        before = run.status()
+        learner = psutil.Process(next(r["pid"] for r in before["roles"] if r["role"] == "learner"))
+        (driver,) = (child for child in psutil.Process().children() if "train" in child.cmdline())
+        driver.cpu_percent(), learner.cpu_percent()
+        time.sleep(seconds)
+        after, costs = run.status(), (driver.cpu_percent(), learner.cpu_percent())
+    span = after["wall_seconds"] - before["wall_seconds"]
+    return {
+        **{f"{key}_per_second": (after[key] - before[key]) / span for key in ("steps", "updates")},
+        "driver_percent_of_a_core": costs[0],
+        "learner_percent_of_a_core": costs[1],
+    }

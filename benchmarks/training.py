@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.peers import meter
@@ -22,19 +22,34 @@ def training(*arguments: str) -> Iterator[Run]:
         command = [*QFLEET, "train", *arguments, "--steps", "1e9", "--out", run]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as driver:
             try:
-                while not _has_updated(run):
-                    if driver.poll() is not None:
-                        raise RuntimeError(f"qfleet train {' '.join(arguments)} failed")
-                    time.sleep(0.05)
+                await_update(run, lambda: driver.poll() is None)
                 yield run
             finally:
                 driver.terminate()
 
 
-def _has_updated(run: Run) -> bool:
-    with contextlib.suppress(QfleetError):  # the folder is not there yet
-        return bool(run.status()["updates"])
-    return False
+def await_update(run: Run, alive: Callable[[], bool]) -> None:
+    while alive():
+        with contextlib.suppress(QfleetError):  # the folder is not there yet
+            if run.status()["updates"]:
+                return
+        time.sleep(0.05)
+    raise RuntimeError(f"the run in {run.path} ended before its first update")
+
+
+def await_actors(run: Run, count: int) -> None:
+    def playing() -> int:
+        return sum(role["role"] == "actor" and "unsent" in role for role in run.status()["roles"])
+
+    while playing() != count:
+        if not run.is_live():
+            raise RuntimeError(f"the run has ended: {run.status()['reason']}")
+        time.sleep(0.5)
+
+
+def ratio_over(before: dict, after: dict) -> float:
+    """Samples an insert between two statuses."""
+    return (after["samples"] - before["samples"]) / (after["inserts"] - before["inserts"])
 
 
 def steady_rates(run: Run, ratio: float, seconds: float) -> dict[str, float]:

@@ -3,13 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from qfleet_core.errors import QfleetError, require_supported_system
+
 if TYPE_CHECKING:
     from qfleet.api import resume, train
     from qfleet.policy import Policy, load_policy
     from qfleet.run import Run
     from qfleet_core import td
     from qfleet_core.config import Config
-    from qfleet_core.errors import QfleetError
 
 __all__ = ["Config", "Policy", "QfleetError", "Run", "load_policy", "resume", "td", "train"]
 
@@ -17,7 +18,6 @@ __all__ = ["Config", "Policy", "QfleetError", "Run", "load_policy", "resume", "t
 _HOMES = {
     "Config": "qfleet_core.config",
     "Policy": "qfleet.policy",
-    "QfleetError": "qfleet_core.errors",
     "Run": "qfleet.run",
     "load_policy": "qfleet.policy",
     "resume": "qfleet.api",
@@ -29,5 +29,6 @@ def __getattr__(name: str) -> Any:
     if name == "td":
         return importlib.import_module("qfleet_core.td")
     if name in _HOMES:
+        require_supported_system()
         return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'qfleet' has no attribute {name!r}")

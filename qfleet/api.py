@@ -26,6 +26,8 @@ from qfleet_core.files import write_atomically
 Target = Code | Config | os.PathLike[str]
 
 _CODE = (*record.CODE, "env_args")
+# A cluster's fleet and GPU would not fit the machine on which its run goes on.
+_OFF_THE_CLUSTER = {"address": None, "actors": "auto", "device": "auto"}
 _LIBRARIES = ("qfleet", "torch", "ray", "gymnasium", "ale-py", "numpy")
 
 
@@ -66,15 +68,26 @@ def resume(
         recorded |= dict.fromkeys(rules.BUDGET)
     if settings.get("address"):
         recorded["in_process"] = False
+    if recorded["address"] and (settings.get("in_process") or not settings.get("address", True)):
+        recorded |= _OFF_THE_CLUSTER
     config = record.restore(recorded | settings, needed=_CODE)
-    with run.claim():
+    with run.claim(), contextlib.ExitStack() as stack:
         past = _past(run)
         _require_budget_left(config, past.status, new_budget)
-        with _planned(config, inherited=recorded.keys() - settings.keys()) as (plan, cluster):
-            if plan.spec != run.spec():
-                raise QfleetError(f"The environment has changed from {run.spec()} to {plan.spec}.")
-            _write_config(run, plan.recorded)
-            Driver(plan, run, cluster, started, callback, progress).drive(past)
+        inherited = recorded.keys() - settings.keys()
+        try:
+            plan, cluster = stack.enter_context(_planned(config, inherited))
+        except ray_session.NoCluster as error:
+            if "address" in settings:
+                raise
+            note = f"{str(error).splitlines()[0].rstrip('.')}. The run goes on on this machine."
+            past = dataclasses.replace(past, warnings=(*past.warnings, note))
+            here = config.replace(**_OFF_THE_CLUSTER | settings)
+            plan, cluster = stack.enter_context(_planned(here, inherited))
+        if plan.spec != run.spec():
+            raise QfleetError(f"The environment has changed from {run.spec()} to {plan.spec}.")
+        _write_config(run, plan.recorded)
+        Driver(plan, run, cluster, started, callback, progress).drive(past)
     return run
 
 
@@ -105,10 +118,13 @@ def _planned(
     config: Config, inherited: set[str]
 ) -> Iterator[tuple[Plan, ray_session.Session | None]]:
     if config.in_process or not ray_session.has_cluster(config.address):
-        yield make_plan(config, hardware.this_machine(), inherited), None
+        here = hardware.this_machine(config.device, config.in_process)
+        yield make_plan(config, here, inherited), None
     else:
         with ray_session.joined(config.address) as cluster:
-            yield make_plan(config, ray_session.cluster_hardware(), inherited), cluster
+            from qfleet.fleet.ray_cluster import cluster_hardware
+
+            yield make_plan(config, cluster_hardware(config.device), inherited), cluster
 
 
 def _new_folder(config: Config) -> Path:
@@ -135,18 +151,19 @@ def _past(run: Run) -> Past:
         warnings.append(f"{error} The counters go on from the checkpoint.")
         status = checkpoint.facts if checkpoint else {}
     updates = checkpoint.updates if checkpoint else 0
-    return Past(status | {"updates": updates}, checkpoint, tuple(warnings))
+    records = (record for record in run.metrics() if record.get("kind") == "train")
+    scores = tuple(score for record in records for score in record["scores"])
+    return Past(status | {"updates": updates}, checkpoint, scores, tuple(warnings))
 
 
 def _require_budget_left(config: Config, status: dict[str, Any], new_budget: bool) -> None:
-    if status.get("state") != "finished":
-        return
-    for counter in ("steps", "episodes"):
+    finished = status.get("state") == "finished"
+    for counter in ("steps", "episodes") if finished or new_budget else ():
         limit = getattr(config, counter)
-        if limit and status[counter] >= limit:
+        if limit and status.get(counter, 0) >= limit:
             raise QfleetError(
                 f"The run already has {status[counter]:,} {counter}. "
                 f"--{counter} is the run's total, so give a larger one."
             )
-    if not new_budget:
+    if finished and not new_budget:
         raise QfleetError(f"The run has finished. {status['reason']} Give it a new budget.")

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import sys
 import time
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from qfleet import status_view
 from qfleet.run import LIVE, Run
-from qfleet_core.errors import QfleetError, did_you_mean
+from qfleet_core.errors import QfleetError, did_you_mean, require_supported_system
 
 if TYPE_CHECKING:
     from qfleet.policy import Policy
@@ -34,8 +35,15 @@ _LEARNING = {
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        options = _parse(arguments)
-        options.command(options)
+        require_supported_system()
+        try:
+            options = _parse(arguments)
+            options.command(options)
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # the reader has seen enough; Python would flush once more on exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except QfleetError as error:
         print(f"qfleet: {error}", file=sys.stderr)
         return 1
@@ -180,7 +188,7 @@ def _scale(options: argparse.Namespace) -> None:
 
 
 def _stop(options: argparse.Namespace) -> None:
-    """End a live run, with a checkpoint."""
+    """End a live run, with a checkpoint and an evaluation of it."""
     run = Run(options.run)
     run.stop()
     status = run.status()

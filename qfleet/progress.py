@@ -20,7 +20,7 @@ class Progress:
     def __init__(self, plan: Plan, run: Run) -> None:
         self._live = Live(console=Console(), auto_refresh=False) if sys.stdout.isatty() else None
         self._line_at = time.monotonic()
-        self._told_dashboard = False
+        self._told_dashboard = self._told_final = False
         self._say(headline(plan))
         self._say(f"Run folder: {run.path}")
 
@@ -44,8 +44,11 @@ class Progress:
         if ended or (status["steps"] and time.monotonic() - self._line_at > _LINE_SECONDS):
             self._line_at = time.monotonic()
             self._say(status_view.one_line(status))
-        if ended:
+        if ended and status["state"] != "failed":  # an exception tells that
             self._say(status["reason"])
+        elif status["ending"] and "final weights" in status["advice"] and not self._told_final:
+            self._told_final = True
+            self._say("Training has ended. Evaluating the final weights, which Ctrl-C skips.")
 
     def show_record(self, record: dict[str, Any]) -> None:
         if record["kind"] == "event":

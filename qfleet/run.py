@@ -1,13 +1,12 @@
 """A run folder: what is in it, and how to read it or steer it while the run is live."""
 
 import contextlib
-import fcntl
 import json
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically, writing
@@ -18,6 +17,13 @@ if TYPE_CHECKING:
 FORMAT = 1
 LIVE = ("starting", "running")
 _OWN_NAMES = ("config.yaml", "run.json", "status.json", "metrics.jsonl", "checkpoints", "replay")
+_STALE_SECONDS = 2.0  # past the time at which the next status was due
+
+
+def score_is_final(status: dict[str, Any]) -> bool:
+    """Whether `eval_score` is that of the weights which the run has ended with."""
+    same = status["solved"] or status["eval_at_updates"] == status["updates"]
+    return status["state"] not in LIVE and same
 
 
 class Run:
@@ -55,7 +61,16 @@ class Run:
         live = self.is_live()  # first, or a run that ends in between would look killed
         status = self._read("status.json")
         if status["state"] in LIVE and not live:
-            status |= {"state": "failed", "reason": "Its driver was killed. It can be resumed."}
+            killed = {"state": "failed", "reason": "Its driver was killed. It can be resumed."}
+            status |= status.get("ending") or killed
+        if "eval_at_updates" not in status:  # older folders have that in their metrics only
+            last = [{}, *(record for record in self.metrics() if "eval_score" in record)][-1]
+            status |= {"eval_at_steps": last.get("steps"), "eval_at_updates": last.get("updates")}
+        status |= {"eval_is_final": score_is_final(status), "stale_seconds": None}
+        age = time.time() - status.get("written_at", time.time())
+        if status["state"] == "running" and age > status.get("next_in", 0) + _STALE_SECONDS:
+            advice = f"these figures are {age:.0f} s old: the driver is paused, or in a callback"
+            status |= {"stale_seconds": age, "bottleneck": None, "advice": advice}
         return status
 
     def metrics(self) -> list[dict[str, Any]]:
@@ -71,7 +86,10 @@ class Run:
         return records
 
     def stop(self, timeout: float = 120) -> None:
-        """End a live run with a checkpoint, and wait for that. Otherwise do nothing."""
+        """End a live run with a checkpoint, and wait for that. Otherwise do nothing.
+
+        The final weights get a minute for their evaluation, which another `stop` skips.
+        """
         self.about()
         if self.is_live():
             self._write("stop.request", {})
@@ -98,12 +116,23 @@ class Run:
     def is_live(self) -> bool:
         try:
             with (self.path / "lock").open("rb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+                return not self._try_lock(lock, exclusive=False)
         except (FileNotFoundError, NotADirectoryError):
-            pass
-        return False
+            return False
+
+    def _try_lock(self, file: IO[bytes], exclusive: bool) -> bool:
+        import fcntl  # Windows has none, and must get as far as being told so
+
+        try:
+            fcntl.flock(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            raise QfleetError(
+                f"The file system of {self.path} has no flock ({error.strerror}), which marks a "
+                "live run. Keep the run folder on another, or mount this one with locks."
+            ) from error
+        return True
 
     # For the run's own driver.
 
@@ -125,8 +154,7 @@ class Run:
             lock = (self.path / "lock").open("ab")
         with lock:
             for _ in range(20):  # a reader holds it for a moment too
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if self._try_lock(lock, exclusive=True):
                     break
                 time.sleep(0.01)
             else:
@@ -147,11 +175,13 @@ class Run:
     def write_about(self, **about: Any) -> None:
         self._write("run.json", {"format": FORMAT} | about, durable=True)
 
-    def write_status(self, status: dict[str, Any]) -> None:
-        self._write("status.json", status, durable=status["state"] not in LIVE)
+    def write_status(self, status: dict[str, Any], next_in: float = 0.0) -> None:
+        timing = {"written_at": time.time(), "next_in": next_in}
+        self._write("status.json", status | timing, durable=status["state"] not in LIVE)
 
     def _write(self, name: str, value: Any, durable: bool = False) -> None:
-        write_atomically(self.path / name, json.dumps(value, indent=1).encode(), durable=durable)
+        text = json.dumps(value, indent=1 if durable else None)  # indenting is ten times slower
+        write_atomically(self.path / name, text.encode(), durable=durable)
 
     def _read(self, name: str) -> dict[str, Any]:
         try:

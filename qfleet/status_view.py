@@ -1,8 +1,11 @@
 """A run's status as text."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qfleet.run import LIVE
+
+if TYPE_CHECKING:
+    from qfleet_core.config import Config
 
 _UNITS = {"actor": "steps", "shard": "samples", "learner": "updates", "evaluator": "steps"}
 _MAX_ACTORS_LISTED = 12
@@ -23,9 +26,55 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def _current(status: dict[str, Any]) -> bool:
+    """Whether its rates are those of this moment."""
+    return status["state"] in LIVE and not status.get("stale_seconds")
+
+
 def _rate(status: dict[str, Any], counter: str) -> str:
-    rate = f" ({status[f'{counter}_per_second']:,.0f}/s)" if status["state"] in LIVE else ""
+    rate = f" ({status[f'{counter}_per_second']:,.0f}/s)" if _current(status) else ""
     return f"{status[counter]:,}{rate}"
+
+
+def _older_weights(status: dict[str, Any]) -> str:
+    if status["state"] in LIVE or status["eval_score"] is None or status["eval_is_final"]:
+        return ""
+    return f" (not of the final weights, but of those at step {status['eval_at_steps'] or 0:,})"
+
+
+def _scores(status: dict[str, Any]) -> str:
+    train, evaluated = (figure(status[key]) for key in ("train_score", "eval_score"))
+    return f"{train} in training, {evaluated} in evaluation{_older_weights(status)}"
+
+
+def _bottleneck(status: dict[str, Any]) -> str:
+    return (
+        f"{status['bottleneck']}: {status['advice']}" if status["bottleneck"] else status["advice"]
+    )
+
+
+def _waiting(status: dict[str, Any]) -> str | None:
+    if status["state"] not in LIVE or not (waiting := status.get("waiting_for")):
+        return None
+    so_far = clock(status["wall_seconds"] - waiting["since"])
+    return f"for {waiting['what']}, since {clock(waiting['since'])} ({so_far} so far)"
+
+
+def digest(status: dict[str, Any], config: "Config") -> str:
+    """The whole run in a few sentences."""
+    s = status
+    spent = [s[key] / limit for key in ("steps", "episodes") if (limit := getattr(config, key))]
+    progress = f"{s['steps']:,} steps in {clock(s['wall_seconds'])}"
+    progress += f", {min(1, max(spent)):.0%} of the budget" if spent else ""
+    progress += f", with a limit of {clock(config.time)}" if config.time else ""
+    progress += "" if config.until_score is None else f", until a score of {config.until_score:g}"
+    if s["state"] not in LIVE:
+        return f"Score {_scores(s)}. {progress}. The run has {s['state']}: {s['reason']}"
+    speed = f"{s['steps_per_second']:,.0f} steps/s, {s['updates_per_second']:,.0f} updates/s"
+    parts = [f"Score {_scores(s)}", speed, progress, f"Bottleneck: {_bottleneck(s)}"]
+    parts += [f"Waiting {waiting}"] if (waiting := _waiting(s)) else []
+    parts += [count(s["restarts"], "restart")] * bool(s["restarts"])
+    return ". ".join(parts) + "."
 
 
 def one_line(status: dict[str, Any]) -> str:
@@ -35,7 +84,7 @@ def one_line(status: dict[str, Any]) -> str:
             f"steps {_rate(status, 'steps')}",
             f"updates {_rate(status, 'updates')}",
             f"score {figure(status['train_score'])}",
-            f"eval {figure(status['eval_score'])}",
+            f"eval {figure(status['eval_score'])}{_older_weights(status)}",
             f"max Q {figure(status['mean_max_q'])}",
         ]
     )
@@ -45,14 +94,16 @@ def summary(status: dict[str, Any]) -> list[str]:
     s = status
     rows = {
         s["state"]: f"{clock(s['wall_seconds'])}  {s['reason'] or ''}".rstrip(),
-        "score": f"{figure(s['train_score'])} in training, {figure(s['eval_score'])} in evaluation",
+        "score": _scores(s),
         "steps": f"{_rate(s, 'steps')}, {s['episodes']:,} episodes, epsilon {figure(s['epsilon'])}",
         "updates": f"{_rate(s, 'updates')}, "
         f"loss {figure(s['loss'])}, mean max Q {figure(s['mean_max_q'])}",
         "replay": f"{s['replay_size']:,} transitions in {s['replay_bytes'] / 1e6:,.1f} MB, "
         f"{figure(s['samples_per_insert'])} samples an insert",
-        "bottleneck": f"{s['bottleneck']}: {s['advice']}" if s["bottleneck"] else s["advice"],
+        "bottleneck": _bottleneck(s),
     }
+    if waiting := _waiting(s):
+        rows["waiting"] = waiting
     if s["dashboard_url"] and s["state"] in LIVE:
         rows["dashboard"] = dashboard(s)
     return [f"{name:<11}{text}" for name, text in rows.items()]
@@ -68,8 +119,13 @@ def full(status: dict[str, Any]) -> list[str]:
     lines = [*summary(status), "", _row("role", "node", "pid", "restarts", "waiting", "rate")]
     actors = [role for role in status["roles"] if role["role"] == "actor"]
     others = [role for role in status["roles"] if role["role"] != "actor"]
+    actors.sort(key=lambda role: not role.get("stalled_seconds"))
     for role in (*others, *actors[:_MAX_ACTORS_LISTED]):
         rate = f"{role['rate']:,.0f} {_UNITS[role['role']]}/s"
+        if status.get("stale_seconds"):
+            rate += " (old)"
+        elif role.get("stalled_seconds"):
+            rate = f"no progress for {role['stalled_seconds']:.0f} s"
         place = (role["node"] or "-", role["pid"] or "-")
         lines.append(_row(role["name"], *place, role["restarts"], f"{role['waiting']:.0%}", rate))
     if len(actors) > _MAX_ACTORS_LISTED:

@@ -23,4 +23,5 @@ def train(tmp_path):
 
 def pytest_collection_modifyitems(items):
     """The long ones first, so that parallel workers end together."""
-    items.sort(key=lambda item: item.path.stem not in ("test_cluster", "test_on_ray"))
+    long = ("test_autoscaling", "test_cluster", "test_on_ray", "test_supervision")
+    items.sort(key=lambda item: item.path.stem not in long)

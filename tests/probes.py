@@ -1,6 +1,8 @@
 """Small environments with known answers, and helpers that many tests share."""
 
+import os
 import time
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -10,6 +12,7 @@ from qfleet.api import plan_only
 from qfleet_actors.envs.base import Outcome
 from qfleet_actors.envs.catalog import make_env
 from qfleet_actors.tape import Tape
+from qfleet_core import td
 from qfleet_core.config import Config
 from qfleet_core.segment import Segment
 from qfleet_core.spec import Spec
@@ -143,6 +146,23 @@ class Slow(Numbered):
         return super().step(action)
 
 
+class Static(Constant):
+    """Pictures that do not compress, as from a camera."""
+
+    def __init__(self, side):
+        super().__init__()
+        self.observation_space = spaces.Box(0, 255, (side, side, 4), np.uint8)
+        self.pictures = np.random.default_rng(0).integers(256, size=(2, side, side, 4), dtype="u1")
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.pictures[0], {}
+
+    def step(self, action):
+        self.t += 1
+        return self.pictures[self.t % 2], 1.0, False, False, {}
+
+
 def plan_for(target, /, **settings):
     return plan_only(target, **{"in_process": True, "seed": 0} | settings)
 
@@ -198,3 +218,31 @@ def serve(*shards):
     for shard in shards:
         while shard.step() is None:
             pass
+
+
+def trouble(place):
+    """Goes wrong once, here and in this process, when a test has left a file that says so."""
+    order = Path(os.environ["TROUBLE"]) / f"{os.getpid()}.{place}"
+    if order.exists():
+        what = order.read_text()
+        order.unlink()
+        time.sleep(float(what))
+        raise TimeoutError("100% of the simulator's answers are late")
+
+
+class Troubled(Numbered):
+    def reset(self, **options):
+        trouble("reset")
+        return super().reset(**options)
+
+    def step(self, action):
+        trouble("step")
+        slow = Path(os.environ["TROUBLE"]) / f"{os.getpid()}.slow"
+        time.sleep(1 if slow.exists() else 0.002)
+        return super().step(action)
+
+
+def troubled_loss(batch, online, target):
+    trouble("loss")
+    error = td.take(online(batch.s_tm1), batch.a_tm1) - batch.r_t
+    return error**2, error.abs()

@@ -22,11 +22,15 @@ from qfleet_replay.transport import LocalLinks, LocalPort
 from qfleet_replay.writer import Writer
 
 
+def make_actor(plan, network=None):
+    weights = (network or QNetwork(plan.config, plan.spec)).weights(0)
+    return Actor(plan.config, lambda: weights, Writer(LocalLinks()), np.random.default_rng(0))
+
+
 def play(plan, turns, network=None):
     """The Insert messages of an actor that plays and then finishes."""
     port, sent = LocalPort(), []
-    actor = Actor(plan.config, 0, Writer(LocalLinks()), np.random.default_rng(0))
-    actor.offer((network or QNetwork(plan.config, plan.spec)).weights(0))
+    actor = make_actor(plan, network)
     for turn in range(turns + 1):
         actor.direct(Directive(shards=(port,), finish=turn == turns))
         actor.step()
@@ -134,9 +138,8 @@ def test_the_ladder_deals_each_rung_once(actors, envs):
 
 def test_epsilon_follows_the_whole_fleets_steps():
     plan = plan_for(Numbered, epsilon_steps=1000, epsilon_final=0.1, envs_per_actor=5)
-    actor = Actor(plan.config, 0, Writer(LocalLinks()), np.random.default_rng(0))
-    actor.offer(QNetwork(plan.config, plan.spec).weights(0))
-    directive = Directive(actors=4, steps=480)
+    actor = make_actor(plan)
+    directive = Directive(actors=200, playing=4, steps=480)
     actor.direct(directive)
     actor.step()  # 5 steps here stand for 20 in the fleet
     assert actor.report().gauges["epsilon"] == pytest.approx(0.55)

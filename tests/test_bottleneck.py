@@ -34,9 +34,17 @@ def member(kind, **shares):
 )
 def test_the_stage_that_others_wait_for_is_named(learner, idle_shard, asleep, stage, advice):
     shards, actors = [member("shard", requests=idle_shard)], [member("actor", credit=asleep)] * 6
-    diagnosis = diagnose(member("learner", **learner), shards, actors, paced=True)
+    diagnosis = diagnose([member("learner", **learner), *shards, *actors], paced=True)
     assert diagnosis.stage == stage
     assert advice in diagnosis.advice
+
+
+def test_a_stuck_actor_is_named_in_place_of_the_advice_to_add_more():
+    stuck = member("actor")
+    stuck.stalled, stuck.stalled_where = 12, "in step"
+    others = [member("learner", actors=0.9), member("shard", requests=1), member("actor")]
+    advice = "actor has made no progress for 12 s, in step"
+    assert diagnose([*others, stuck], paced=True) == ("actors", advice)
 
 
 @pytest.mark.parametrize("start", [1, 5, 64])

@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 import qfleet
 from hosts import Network, needs_hosts
 from live import Live, role_in
@@ -53,6 +55,8 @@ def test_a_cluster_trains_through_a_partition_and_the_loss_of_a_node(tmp_path):
             nodes = {role["name"]: role["node"] for role in status["roles"]}
             assert nodes["learner"] == nodes["shard-0"] == large.ip
             assert set(nodes.values()) == {large.ip, small.ip}
+            with pytest.raises(qfleet.QfleetError, match="room for 3 actors, not 4"):
+                live.run.scale(4)
             (remote,) = (name for name, node in nodes.items() if node == small.ip)
 
             network.cut(small)
@@ -67,7 +71,9 @@ def test_a_cluster_trains_through_a_partition_and_the_loss_of_a_node(tmp_path):
                 lambda s: {role_in(s, n)["node"] for n in ("learner", "shard-0")} == {small.ip}
             )
             status = live.until(lambda s: s["updates"] > before["updates"] + 200)
-            status = live.until(lambda s: "Waiting for the autoscaler" in live.log.read_text())
+            status = live.until(
+                lambda s: "2 CPUs for 2 actors, until other jobs" in str(s["waiting_for"])
+            )
             log = live.log.read_text()
             assert f"its node {large.ip} is gone" in log
             assert f"shard-0 is back on {small.ip} with 0 transitions" in log

@@ -107,7 +107,7 @@ def test_an_option_may_turn_off_what_a_file_had_set(tmp_path):
 
 
 def test_a_replay_larger_than_memory_is_refused_with_the_figures():
-    small = Hardware(cores=2, gpus=0, memory=10**9)
+    small = Hardware(cores=2, gpu=False, memory=10**9)
     assert make_plan(Config(env="pong", capacity="1M"), small)  # it fits once compressed
     with pytest.raises(
         QfleetError, match=r"10,000,000 transitions .* may use 0.8 GB of the 1.0 GB"
@@ -125,9 +125,16 @@ def test_what_a_cluster_can_never_give_is_refused(settings, message):
 
 
 def test_a_free_running_fleet_takes_only_the_cores_that_are_up():
-    cluster = Hardware(10_000, 1, 10**11, cluster=True, cores_to_come=9_980)
+    cluster = Hardware(20, True, 10**11, cluster=True, autoscaling=True)
     plan = make_plan(Config(env="pong", preset="apex"), cluster)
-    assert (plan.actors, plan.max_actors, plan.config.shards) == (17, 17, 4)
+    assert (plan.actors, plan.config.shards) == (17, 4)
+
+
+def test_a_cluster_that_can_grow_is_asked_for_what_it_does_not_have_yet():
+    empty = Hardware(0, False, None, cluster=True, autoscaling=True)
+    plan = make_plan(Config(env="pong", actors=200, device="cuda"), empty)
+    assert (plan.actors, plan.config.device, plan.config.preset) == (200, "cuda", "long")
+    assert make_plan(Config(env="pong"), empty).config.device == "cpu"
 
 
 @pytest.mark.parametrize(

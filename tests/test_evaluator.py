@@ -13,12 +13,12 @@ class Watched:
     def __init__(self, **settings):
         plan = plan_for("MountainCar-v0", eval_share=0.1, **settings)  # games of 200 steps
         self.network = QNetwork(plan.config, plan.spec)
-        self.evaluator = Evaluator(plan.config, np.random.default_rng(0))
+        self.evaluator = Evaluator(plan.config, lambda: self.weights, np.random.default_rng(0))
         self.updates = 0
 
     def plays(self, **directive):
         self.updates += 1
-        self.evaluator.offer(self.network.weights(self.updates))
+        self.weights = self.network.weights(self.updates)
         self.evaluator.direct(Directive(**directive))
         while self.evaluator.step() is None:
             pass
@@ -47,7 +47,7 @@ def test_a_training_score_near_the_wanted_one_prompts_an_evaluation(wanted, far,
 def test_an_evaluation_that_the_run_has_left_far_behind_gives_way(steps, evaluated):
     run = Watched(steps=10**6)
     for version, directive in enumerate([Directive(steps=20_000), Directive(steps=steps)], 1):
-        run.evaluator.offer(run.network.weights(version))
+        run.weights = run.network.weights(version)
         run.evaluator.direct(directive)
         run.evaluator.step()
     while not (events := run.evaluator.report().events):

@@ -25,7 +25,8 @@ def assert_ratio(status, ratio, warmup):
 @needs_hosts
 def test_a_run_has_its_roles_on_ray_keeps_to_itself_and_stops_on_ctrl_c(tmp_path):
     (home := tmp_path / "home").mkdir()
-    out, env = tmp_path / "run", {"HOME": str(home)}
+    (temporary := tmp_path / ("too-long-for-a-socket-" * 3)).mkdir()
+    out, env = tmp_path / "run", {"HOME": str(home), "TMPDIR": str(temporary)}
     train = (
         "train",
         "pong",
@@ -52,7 +53,7 @@ def test_a_run_has_its_roles_on_ray_keeps_to_itself_and_stops_on_ctrl_c(tmp_path
             assert len(listening) > 6
             assert all("127.0.0.1" in address or "[::1]" in address for address in listening)
             sockets = [word for word in host.shell("ss -Hlx").split() if "/qfleet-" in word]
-            assert [os.stat(os.path.dirname(s)).st_mode & 0o777 for s in sockets] == [0o700] * 2  # noqa: PTH116, PTH120
+            assert [os.stat(os.path.dirname(s)).st_mode & 0o777 for s in sockets] == [0o700] * 3  # noqa: PTH116, PTH120
 
             os.killpg(live.process.pid, signal.SIGINT)  # as a terminal sends it
             assert live.ended() == 0
@@ -165,6 +166,17 @@ def test_status_names_the_slow_stage_and_a_paused_role_stops_the_others(tmp_path
         assert live.ended() == 0
 
 
+def test_pictures_that_do_not_compress_train_at_the_largest_size(tmp_path):
+    """A batch of them, and an actor's segment, each pass the usual limit of a message."""
+    out, sizes = tmp_path / "run", ("--capacity", "120", "--warmup", "100", "--steps", "120")
+    settings = ("env_args.side=1024", "batch_size=16", "cut_returns=false", "samples_per_insert=1")
+    train = ("train", "probes:Static", "--out", out, *sizes, *ENDLESS[2:], *settings)
+    with Live(out, *train, "save_replay=false", cwd=TESTS) as live:
+        assert live.ended() == 0
+    status = live.run.status()
+    assert (status["inserts"], status["bad_messages"], status["updates"]) == (120, 0, 1)
+
+
 def test_in_a_users_own_ray_session(tmp_path):
     script = """
         import os, sys, gymnasium, ray, torch
@@ -177,9 +189,12 @@ def test_in_a_users_own_ray_session(tmp_path):
             return gymnasium.make("CartPole-v1")
 
         home, quiet = os.environ["HOME"], {"progress": False, "device": "cpu"}
-        with ray_session.private(dashboard=False):
+        with ray_session.private(dashboard=False, gpus=1):  # as Ray may count another maker's
             network = torch.nn.Linear(4, 8)
-            status = qfleet.train(make, network=network, steps=2000, out="a", **quiet).status()
+            run = qfleet.train(make, network=network, steps=2000, out="a", progress=False)
+            status = run.status()
+            if not torch.cuda.is_available():
+                assert "The learner runs on the CPU, because" in status["events"][0]["message"]
             assert (status["inserts"], status["samples"]) == (2000, 16 * 1600), status
             assert status["eval_score"] and status["roles"][0]["pid"] != os.getpid()
 
@@ -187,7 +202,7 @@ def test_in_a_users_own_ray_session(tmp_path):
                 if record.get("actors") == 2:
                     open("b/stop.request", "w").write("{}")
 
-            ray_session.cluster_hardware = lambda: ray_session.Hardware(3, 0, 10**10, cluster=True)
+            ray.cluster_resources = lambda: {"CPU": 3}
             slow = {"callback": stop_once_grown, "warmup": 100, "eval_share": 0, "time": 120}
             assert qfleet.train(Slow, out="b", **slow, **quiet).status()["state"] == "stopped"
             assert ray.is_initialized()

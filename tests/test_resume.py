@@ -3,6 +3,7 @@
 import resource
 import shutil
 import signal
+import socket
 
 import numpy as np
 import pytest
@@ -10,6 +11,9 @@ import pytest
 import qfleet
 from probes import Numbered, decode, plan_for
 from qfleet.checkpoints import Checkpoints
+from qfleet.cli import main
+from qfleet.coordination.driver import Driver
+from qfleet.planning import config_file
 from qfleet_learner.checkpoint import Checkpoint
 from qfleet_replay.journal import read_chunk
 
@@ -75,6 +79,43 @@ def test_a_resume_that_makes_no_sense_is_refused(train, settings, message):
     with pytest.raises(qfleet.QfleetError, match=message):
         resume(run, **settings)
     assert run.status()["state"] == "finished"
+
+
+@pytest.mark.parametrize("budget", [{"steps": 10}, {"steps": 400}, {"episodes": 2}])
+def test_a_budget_that_a_stopped_run_has_spent_is_refused_and_changes_nothing(train, budget):
+    run = train("CartPole-v1", steps=400, **SMALL)
+    run.write_status(run.status() | {"state": "stopped"})
+    before = {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
+    with pytest.raises(qfleet.QfleetError, match="already has"):
+        resume(run, **budget)
+    assert before == {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
+
+
+def test_no_figure_dips_at_a_resume(train):
+    run = train("CartPole-v1", steps=3000, **SMALL)
+    before, known = run.status(), len(run.metrics())
+    resume(run, steps=3008)  # too few for an episode to end
+    for record in (*run.metrics()[known:], run.status()):
+        assert record["train_score"] == before["train_score"]
+        assert record["replay_size"] >= 3000
+    resume(run, steps=3200)
+    scores = [score for record in run.metrics() for score in record["scores"]]
+    assert 0 < run.status()["episodes"] - before["episodes"] < 20
+    assert run.status()["train_score"] == pytest.approx(np.mean(scores[-20:]))
+
+
+@pytest.mark.parametrize("options", [["--set", "address=null"], ["--in-process"], []])
+def test_a_clusters_run_goes_on_on_a_laptop(train, monkeypatch, options):
+    run, plans = train("CartPole-v1", steps=400, **SMALL), []
+    with socket.create_server(("127.0.0.1", 0)) as gone:
+        address = f"127.0.0.1:{gone.getsockname()[1]}"
+    placement = {"address": address, "actors": 200, "device": "cuda", "in_process": False}
+    (run.path / "config.yaml").write_text(config_file.dump(run.settings() | placement))
+    monkeypatch.setattr(Driver, "drive", lambda driver, past: plans.append(driver.plan))
+    assert main(["resume", str(run.path), "--steps", "800", "--address", address]) == 1
+    assert main(["resume", str(run.path), "--steps", "800", *options]) == 0
+    (plan,) = plans
+    assert (plan.hardware.cluster, plan.actors, plan.config.address) == (False, 1, None)
 
 
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(train):

@@ -6,6 +6,7 @@ from scipy import stats
 
 from probes import NUMBERS, make_shard, numbers, serve
 from qfleet_core.config import Config
+from qfleet_core.roles import Directive
 from qfleet_learner.feed import Feed
 from qfleet_replay.limiter import Limiter
 from qfleet_replay.reader import Reader
@@ -121,8 +122,44 @@ def test_the_ratio_holds_in_any_order_of_events(actors, shard_count, ratio, segm
                 samples += len(draw)
             assert 0 <= ratio * max(0, inserts - 100) - samples <= in_flight
     assert inserts > 150
-    for _ in range(200):  # with no new inserts the debt is paid, and every actor is let go
+    for _ in range(400):  # with no new inserts the debt is paid, and every actor is let go
         serve(*shards)
         samples += len(feed.next(samples) or ())
     assert ratio * (inserts - 100) - samples < 16
     assert all(writer.has_credit() for writer in writers)
+
+
+def test_the_learners_debt_does_not_grow_with_the_fleet_even_as_it_leaves():
+    settings, ports = (
+        {"samples_per_insert": 8, "warmup": 0, "shards": 2},
+        [LocalPort(), LocalPort()],
+    )
+    shards = [make_shard(port, **settings) for port in ports]
+    reader = connected_reader(ports, shards)
+    feed, samples = Feed(Config(env="", batch_size=64, **settings), NUMBERS, reader), 0
+    for i in range(2000):
+        writer = Writer(LocalLinks(), i)
+        writer.connect(ports)
+        writer.send(numbers(0, 10), None)
+        writer.send(numbers(0, 10), None, last=True)
+        serve(*shards)
+        assert writer.delivered()  # so it may go at once
+    reader.refresh()
+    while (draw := feed.next(samples)) or feed.waiting_for() == "replay":
+        samples += len(draw or ())
+        serve(*shards)
+        assert 8 * sum(shard.level.inserts for shard in shards) - samples < 12_000
+    assert (reader.inserts, samples) == (40_000, 8 * 40_000)
+
+
+def test_a_shard_that_finishes_keeps_what_is_still_queued():
+    port = LocalPort()
+    shard, writer = make_shard(port, samples_per_insert=4096), Writer(LocalLinks())
+    writer.connect([port])
+    for _ in range(3):
+        writer.send(numbers(0, 10), None, last=True)
+    serve(shard)
+    assert (shard.level.size, shard.level.queued) == (10, 2)
+    shard.direct(Directive(finish=True))
+    serve(shard)
+    assert (shard.level.size, shard.report().done) == (30, True)

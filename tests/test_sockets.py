@@ -1,5 +1,6 @@
 """A shard behind real sockets on this machine."""
 
+import socket
 import tempfile
 import time
 from pathlib import Path
@@ -28,9 +29,9 @@ def port():
 
 @pytest.fixture
 def stranger():
-    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        socket.linger = 0
-        yield socket
+    with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
+        dealer.linger = 0
+        yield dealer
 
 
 def serve_until(shard, condition, seconds=30):
@@ -68,7 +69,7 @@ def test_a_client_without_the_key_can_neither_write_nor_read(port, stranger, kno
     stranger.connect(port.address.tcp)
     for message in (Insert(1, numbers(5, 5), None, True), Sample(1, 5)):
         stranger.send_multipart(protocol.pack(message))
-    assert ask(shard, port.address, Release(-1), "elsewhere").size == 5
+    assert ask(shard, port.address, Release(0), "elsewhere").size == 5
     assert not serve_until(shard, lambda: stranger.poll(0), seconds=0.5)
     assert set(shard.report().counters.values()) == {0}
 
@@ -77,8 +78,20 @@ def test_keys_do_not_show_in_logs():
     assert repr(KEYS) == "Keys()"
 
 
+def test_a_node_may_have_an_ipv6_address():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6")
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        port = SocketPort(Path(folder), "here", "::1", KEYS)
+        insert = Insert(7, numbers(0, 5), None, False)
+        assert ask(make_shard(port), port.address, insert, "elsewhere") == Ack(7)
+        port.close()
+
+
 def test_bad_messages_are_dropped_and_counted(port, stranger, monkeypatch):
-    monkeypatch.setattr(protocol, "MAX_MESSAGE_BYTES", 10_000)
+    monkeypatch.setattr(port, "_max_bytes", 10_000)
     shard, segment = make_shard(port), numbers(0, 5)
     shard.table.insert(segment, None)
     bad = [
@@ -95,7 +108,7 @@ def test_bad_messages_are_dropped_and_counted(port, stranger, monkeypatch):
         protocol.pack(Ack(1)),
     ]
     stranger.connect(port.address.ipc)
-    for parts in (*bad, protocol.pack(Release(-1))):
+    for parts in (*bad, protocol.pack(Release(0))):
         stranger.send_multipart(parts)
     assert serve_until(shard, lambda: stranger.poll(0))
     assert protocol.unpack(stranger.recv_multipart()) == Level(0, 5, 5.0)
@@ -129,7 +142,7 @@ def test_an_actor_gets_its_credit_back_when_the_ack_was_lost(port, monkeypatch):
     writer.connect([port.address])
     writer.send(numbers(0, 3), None)
     assert not serve_until(shard, writer.has_credit, seconds=0.3)  # held for the learner
-    ask(shard, port.address, Release(4))
+    links.send(0, Release(4))
     assert serve_until(shard, links.receive) == (0, Ack(1))
     assert serve_until(shard, writer.has_credit)
     writer.close()

@@ -1,6 +1,7 @@
 """The actor: plays a batch of environments and streams what happens to the replay."""
 
 import time
+from collections import deque
 from statistics import fmean
 
 import numpy as np
@@ -10,21 +11,22 @@ from qfleet_actors.envs.batch import EnvBatch
 from qfleet_actors.inference import actor_inference
 from qfleet_actors.tape import Tape
 from qfleet_core.config import Config
-from qfleet_core.roles import Directive, Report, Weights
+from qfleet_core.roles import Directive, Report, Weights, WeightSource
 from qfleet_core.segment import Segment
 from qfleet_core.spec import Spec
-from qfleet_replay.protocol import MAX_MESSAGE_BYTES
+from qfleet_replay.protocol import MAX_MESSAGE_BYTES, insert_bytes
 from qfleet_replay.writer import Writer
 
 _MAX_SEGMENT_SECONDS = 3.0  # of play: a slow environment sends short segments
+_MAX_SCORES = 1000  # kept for a report
 
 
 class Actor:
     def __init__(
-        self, config: Config, index: int, writer: Writer, rng: np.random.Generator
+        self, config: Config, weights: WeightSource, writer: Writer, rng: np.random.Generator
     ) -> None:
         self._config = config
-        self._index = index
+        self._newest_weights = weights
         self._writer = writer
         self._rng = rng
         self._envs = EnvBatch(config, config.envs_per_actor, rng)
@@ -39,21 +41,16 @@ class Actor:
         self._sends_errors = config.replay == "prioritized" and config.first_priority == "td"
         # A return needs the next n - 1 rewards, and its TD error the Q-values after those.
         self._lookahead = config.n_step - 1 + self._sends_errors
-        self._offered: Weights | None = None
-        self._version: int | None = None
+        self._weights: Weights | None = None
         self._next_load = 0  # in our own steps
         self._seconds_on_tape = 0.0
         self._counters = {"steps": 0, "episodes": 0}
-        self._scores: list[float] = []
+        self._scores: deque[float] = deque(maxlen=_MAX_SCORES)
         self.direct(Directive())
-
-    def offer(self, weights: Weights) -> None:
-        """Safe to call from another thread."""
-        self._offered = weights
 
     def direct(self, directive: Directive) -> None:
         self._directive = directive
-        self._segment_steps = segment_steps(self._config, self._spec, directive.actors)
+        self._segment_steps = segment_steps(self._config, self._spec, directive.playing)
         self._writer.connect(directive.shards)
 
     def step(self) -> str | None:
@@ -61,7 +58,7 @@ class Actor:
             if len(self._tapes[0]):
                 self._send(len(self._tapes[0]), last=True)
             return "end"
-        if self._offered is None and self._version is None:
+        if self._weights is None and self._newest_weights() is None:
             return "weights"
         if not self._segment_is_due():
             self._play()
@@ -73,11 +70,8 @@ class Actor:
 
     def _play(self) -> None:
         started = time.monotonic()
-        if self._offered is not None and self._counters["steps"] >= self._next_load:
-            weights, self._offered = self._offered, None
-            self._q_values.load(weights)
-            self._version = weights.version
-            self._next_load = self._counters["steps"] + self._q_values.steps_between_loads
+        if self._counters["steps"] >= self._next_load:
+            self._load(self._newest_weights())
         q = self._q_values(self._envs.observations)
         actions = exploration.choose(q, self._epsilons(), self._rng)
         for i, (tape, action, values) in enumerate(
@@ -91,6 +85,12 @@ class Actor:
                 tape.begin(self._envs.reset(i))
         self._counters["steps"] += len(actions)
         self._seconds_on_tape += time.monotonic() - started
+
+    def _load(self, weights: Weights | None) -> None:
+        if weights and weights is not self._weights:
+            self._weights = weights
+            self._q_values.load(weights)
+            self._next_load = self._counters["steps"] + self._q_values.steps_between_loads
 
     def _segment_is_due(self) -> bool:
         ready = len(self._tapes[0]) - self._lookahead
@@ -109,15 +109,16 @@ class Actor:
         """The coordinator's total, plus what the fleet has done since if it kept our pace."""
         known = self._directive
         since = self._counters[counter] - known.counted.get(counter, 0)
-        return getattr(known, counter) + since * known.actors
+        return getattr(known, counter) + since * known.playing
 
     def _budget_spent(self) -> bool:
         budgets = (("steps", self._config.steps), ("episodes", self._config.episodes))
         return any(limit and self._fleet_total(counter) >= limit for counter, limit in budgets)
 
     def _epsilons(self) -> list[float]:
-        actors = max(self._directive.actors, self._index + 1)
-        return exploration.epsilons(self._config, self._index, actors, self._fleet_total("steps"))
+        rank, actors = self._directive.rank, self._directive.actors
+        steps = self._fleet_total("steps")
+        return exploration.epsilons(self._config, rank, max(actors, rank + 1), steps)
 
     def wait(self, seconds: float) -> None:
         self._writer.wait(seconds)
@@ -125,9 +126,10 @@ class Actor:
     def report(self) -> Report:
         gauges = {"epsilon": fmean(self._epsilons())}
         gauges["unsent"] = len(self._tapes) * len(self._tapes[0])
-        if self._version is not None:
-            gauges["weight_lag"] = max(0, self._directive.updates - self._version)
-        scores, self._scores = self._scores, []
+        if self._weights:
+            gauges["weight_lag"] = max(0, self._directive.updates - self._weights.version)
+        scores = list(self._scores)
+        self._scores.clear()
         done = self._directive.finish and not gauges["unsent"] and self._writer.delivered()
         return Report(dict(self._counters), gauges, scores, done)
 
@@ -147,5 +149,6 @@ def segment_steps(config: Config, spec: Spec, actors: int) -> int:
         # Each stacked segment repeats a few frames and adds a key frame, so it pays to be longer.
         wanted = 64 if spec.stack > 1 else min(32, 256 // envs)
         wanted = min(wanted, config.capacity // (8 * envs))
-    fits = MAX_MESSAGE_BYTES // (4 * config.envs_per_actor * (spec.frame_bytes + 32))
-    return max(1, min(wanted, fits))
+    while wanted > 1 and insert_bytes(config, spec, wanted) > MAX_MESSAGE_BYTES:
+        wanted //= 2
+    return max(1, wanted)

@@ -11,7 +11,7 @@ from qfleet_actors.inference import Inference
 from qfleet_actors.scores import Evaluation, Scores
 from qfleet_core.config import Config
 from qfleet_core.network import QNetwork
-from qfleet_core.roles import Directive, Report, Weights
+from qfleet_core.roles import Directive, Report, Weights, WeightSource
 
 MAX_ENVS = 10
 _MIN_GAP_STEPS = 2000
@@ -58,13 +58,13 @@ def play(
 class Evaluator:
     """Evaluates the newest weights beside training, for a set share of the training steps."""
 
-    def __init__(self, config: Config, rng: np.random.Generator) -> None:
+    def __init__(self, config: Config, weights: WeightSource, rng: np.random.Generator) -> None:
         self._config = config
+        self._newest_weights = weights
         self._rng = rng
         self._envs = EnvBatch(config, min(config.eval_episodes, MAX_ENVS), rng)
         self._q_values = Inference(QNetwork(config, self._envs.spec).set_noise(False))
         self._directive = Directive()
-        self._offered: Weights | None = None
         self._version: int | None = None  # being evaluated, or evaluated last
         self._work: Iterator[np.ndarray] | None = None
         self._due = _MIN_GAP_STEPS / config.eval_share
@@ -73,22 +73,13 @@ class Evaluator:
         self._gauges: dict[str, float] = {}
         self._evaluations: list[Evaluation] = []
 
-    def offer(self, weights: Weights) -> None:
-        """Safe to call from another thread."""
-        self._offered = weights
-
     def direct(self, directive: Directive) -> None:
         self._directive = directive
 
     def step(self) -> str | None:
-        weights, known = self._offered, self._directive
-        if weights is not None and weights.version != self._version:
-            final = known.finish and weights.version == known.updates
-            due = known.steps >= self._due or self._within_reach()
-            free = self._work is None or known.steps > _STALE * self._begun_at
-            if final or (free and weights.version and due):
-                self._version, self._begun_at = weights.version, known.steps
-                self._work = self._evaluate(weights)
+        if weights := self._weights_to_evaluate():
+            self._version, self._begun_at = weights.version, self._directive.steps
+            self._work = self._evaluate(weights)
         if self._work is None:
             return "schedule"
         q = next(self._work, None)
@@ -97,6 +88,15 @@ class Evaluator:
         else:
             self._steps += len(q)
         return None
+
+    def _weights_to_evaluate(self) -> Weights | None:
+        known = self._directive
+        due = known.steps >= self._due or self._within_reach()
+        free = self._work is None or known.steps > _STALE * self._begun_at
+        weights = self._newest_weights() if known.finish or (free and due) else None
+        if not weights or weights.version in (0, self._version):
+            return None
+        return weights if not known.finish or weights.version == known.updates else None
 
     def _within_reach(self) -> bool:
         """The run lasts until an evaluation sees its score, so look as soon as that is likely."""

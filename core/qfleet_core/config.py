@@ -66,7 +66,7 @@ class Config(BaseModel):
     episodes: Count | None = None
     """End after this many training episodes in all."""
     time: Seconds | None = None
-    """End this many seconds after the command started."""
+    """End training this many seconds after the command started. The final evaluation follows."""
     until_score: Real | None = None
     """End when one set of weights reaches this mean score in two evaluations in a row."""
 
@@ -89,6 +89,9 @@ class Config(BaseModel):
     """Let the roles take turns in this process, with no Ray. Repeatable from a seed."""
     dashboard: bool = True
     """Serve the Ray dashboard from the private Ray."""
+    hang_timeout: Seconds = 600.0
+    """Restart a role that makes no progress for this many seconds. Each `step` or `reset` of one
+    environment counts as progress."""
     learner_threads: Annotated[Count, Field(le=256)] | None = None
     """Threads for a CPU learner's maths or a GPU learner's decoding. By default, by the cores."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"

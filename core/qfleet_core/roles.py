@@ -1,5 +1,6 @@
 """How a role is driven. It is the same on Ray and in one process, so no role knows where it is."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -14,12 +15,18 @@ class Weights:
     arrays: dict[str, np.ndarray]
 
 
+# The newest weights, as the same object for as long as they are the newest. None before the first.
+WeightSource = Callable[[], Weights | None]
+
+
 @dataclass(frozen=True)
 class Directive:
-    """The coordinator's view of the run, which it sends to each role a few times a second."""
+    """The coordinator's view of the run. A role goes on by the last one that it has had."""
 
     shards: tuple[Any, ...] = ()  # each shard's address, or None while it is down
-    actors: int = 1
+    actors: int = 1  # that were asked for
+    playing: int = 1  # those of them that have started
+    rank: int = 0  # this actor's place among them
     steps: int = 0
     episodes: int = 0
     updates: int = 0

@@ -8,6 +8,7 @@ import numpy as np
 
 from qfleet_core import codec
 from qfleet_core.compiling import compiled
+from qfleet_core.errors import QfleetError
 from qfleet_core.spec import Spec
 from qfleet_core.words import copy_bytes, load_word
 
@@ -33,6 +34,13 @@ class Segment:
 
     rows: np.ndarray
     frames: bytes | memoryview  # ends in END
+
+    def __post_init__(self) -> None:
+        if len(self.frames) >= 2**32:  # a row's offsets have 32 bits
+            raise QfleetError(
+                f"{len(self):,} transitions at once take over 4 GiB. "
+                "Lower batch_size, n_step or envs_per_actor."
+            )
 
     def __len__(self) -> int:
         return len(self.rows)

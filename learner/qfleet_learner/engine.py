@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qfleet_core.heartbeat import beat
 from qfleet_core.playback import Playback, gains_from_playback
 from qfleet_core.roles import Weights
 from qfleet_core.spec import Spec
@@ -62,6 +63,7 @@ class Engine:
 
     def _count_update(self) -> None:
         self.updates += 1
+        beat()
         self._dqn.after_update(self.updates)
 
     def _columns(self, draw: Draw, beta: float) -> tuple[np.ndarray, ...]:

@@ -13,12 +13,14 @@ _FIRST_LOOK_STATES, _FIRST_LOOK_BYTES = 512, 2**23
 def batches_per_draw(config: Config, spec: Spec) -> int:
     """Larger draws spread the cost of a request; smaller ones get fresher priorities."""
     samples = 2048 if config.device == "cuda" else 1024 if spec.kind == "vector" else 256
-    samples = min(samples, _MAX_DRAW_BYTES // (2 * spec.observation_bytes))
+    decoded, sent = 2 * spec.observation_bytes, (config.n_step + spec.stack) * spec.frame_bytes
+    samples = min(samples, _MAX_DRAW_BYTES // max(decoded, sent))
     return max(1, min(16, samples // config.batch_size))
 
 
 class Feed:
     def __init__(self, config: Config, spec: Spec, reader: Reader) -> None:
+        self.actors = 1  # that play
         self._reader = reader
         self._batch_size = config.batch_size
         self._batches = batches_per_draw(config, spec)
@@ -40,7 +42,7 @@ class Feed:
         reader.poll()
         draw = reader.collect()
         if not self.warm:
-            reader.release()
+            reader.release(self._min_size - reader.size)
         elif not draw and reader.complete and not reader.on_order:
             reader.order(self._first_look_size)
         return draw
@@ -56,9 +58,15 @@ class Feed:
             if not owed:
                 break
             reader.order(int(min(owed, self._batches)) * self._batch_size)
-        if not self.warm or self._limiter.actors_may_go(reader.inserts, samples + reader.on_order):
-            reader.release()
+        samples += reader.on_order
+        if not self.warm:
+            reader.release(self._min_size - reader.size)
+        elif self._limiter.actors_may_go(reader.inserts, samples):
+            # A larger fleet is heard in larger pieces, so that it costs the learner no more.
+            batches = min(self._batches, max(1, self.actors // 4))
+            reader.release(self._limiter.inserts_to_earn(reader.inserts, samples, batches))
         return draw
 
     def waiting_for(self) -> str:
-        return "replay" if self._reader.on_order or not self._reader.complete else "actors"
+        reader = self._reader
+        return "replay" if reader.on_order or reader.queued or not reader.complete else "actors"

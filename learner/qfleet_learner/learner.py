@@ -63,6 +63,7 @@ class Learner:
 
     def direct(self, directive: Directive) -> None:
         self._reader.connect(directive.shards)
+        self._feed.actors = directive.playing
         if directive.settle and not self._directive.settle:
             self._reader.refresh()  # the actors' last segments count too
         self._directive = directive

@@ -9,7 +9,6 @@ from qfleet.coordination.member import Member
 from qfleet.status_view import count
 
 _STAGES = {"actor": "actors", "shard": "replay", "learner": "learner"}
-_SILENT_SECONDS = 5.0
 _NOTABLE = 0.2  # a share of waiting time
 
 
@@ -18,16 +17,34 @@ class Diagnosis(NamedTuple):
     advice: str
 
 
-def diagnose(
+def diagnose(members: Sequence[Member], paced: bool) -> Diagnosis:
+    """A role that makes no progress is named first, whatever else there is to say."""
+    stuck = sorted((m for m in members if m.stuck), key=lambda m: (m.kind == "actor", -m.stalled))
+    learner, shards, actors = (
+        [m for m in members if m.kind == k] for k in ("learner", "shard", "actor")
+    )
+    usual = _diagnose(learner[0], shards, actors, paced)
+    if not stuck:
+        return usual
+    others = f" (and {count(len(stuck) - 1, 'other role')})" * (len(stuck) > 1)
+    stall = f"{stuck[0].name} {stuck[0].stall()}{others}"
+    for kind in ("learner", "shard"):
+        if any(member.kind == kind for member in stuck):
+            return Diagnosis(_STAGES[kind], stall)
+    if any(member.kind == "actor" for member in stuck) and usual.stage in ("actors", None):
+        return Diagnosis("actors", stall)  # more actors are not the cure
+    return Diagnosis(usual.stage, f"{usual.advice}; {stall}")
+
+
+def _diagnose(
     learner: Member, shards: Sequence[Member], actors: Sequence[Member], paced: bool
 ) -> Diagnosis:
-    playing = [actor for actor in actors if actor.pid and actor.silent_seconds < _SILENT_SECONDS]
+    playing = [actor for actor in actors if actor.pid and not actor.stuck]
     for member in (learner, *shards, *(() if playing else actors)):
         if member.pid is None:
             return Diagnosis(None, f"{member.name} is starting")
-        if member.silent_seconds > _SILENT_SECONDS:
-            advice = f"{member.name} has not answered for {member.silent_seconds:.0f} s"
-            return Diagnosis(_STAGES[member.kind], advice)
+    if not playing:
+        return Diagnosis("actors", "no actor plays")
     if learner.waiting("turn"):
         return _diagnose_turns([learner, *shards, *actors])
     if not learner.counters.get("updates"):
@@ -41,6 +58,8 @@ def diagnose(
     if for_actors > _NOTABLE:
         more = max(1, math.ceil(_needed(learner, playing)) - len(playing))
         waits = f"the learner waits {for_actors:.0%} of the time"
+        if coming := sum(actor.pid is None for actor in actors):
+            return Diagnosis("actors", f"{waits}, with {count(coming, 'actor')} still to start")
         return Diagnosis("actors", f"{waits}: add about {count(more, 'actor')}")
     if not paced:
         return Diagnosis("learner", "no ratio is set and the learner is busy: actors run free")

@@ -3,18 +3,25 @@
 import math
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
-from qfleet.coordination import bottleneck
-from qfleet.coordination.member import WINDOW_SECONDS, Member
+from qfleet.coordination.member import Member
 from qfleet.coordination.roster import Roster
+from qfleet.coordination.scaling import Scaler
 from qfleet.coordination.scribe import Scribe
 from qfleet.coordination.tally import Tally
 from qfleet.planning.plan import Plan
 from qfleet.run import Run
 
 _STEER_SECONDS = 0.1
-_PATIENCE_SECONDS = 15.0  # for actors, shards and the last evaluation
+_PATIENCE_SECONDS = 15.0  # for actors and shards
 _LEARNER_PATIENCE_SECONDS = 60.0
+_EVALUATION_AFTER_A_STOP_SECONDS = 60.0
+
+
+class Ending(NamedTuple):
+    state: str
+    reason: str
 
 
 class Coordinator:
@@ -25,46 +32,55 @@ class Coordinator:
         tally: Tally,
         scribe: Scribe,
         roster: Roster,
+        scaler: Scaler,
         interrupted: Callable[[], bool],
         started: float,
     ) -> None:
-        self._plan = plan
         self._config = plan.config
+        self._on_cluster = plan.hardware.cluster
         self._run = run
         self._tally = tally
         self._scribe = scribe
         self._roster = roster
+        self._scaler = scaler
         self._interrupted = interrupted
         self._deadline = started + (plan.config.time or math.inf)
-        self._auto = plan.config.actors == "auto"
-        self._stop_requested = False
-        self._steered_at = self._resized_at = 0.0
+        self._stop_requests = 0
+        self._steered_at = 0.0
 
-    def run(self) -> tuple[str, str]:
-        """Returns the run's final state and the reason for it."""
-        self._roster.start(self._plan.actors)
+    def run(self) -> Ending:
+        self._roster.start()
         while not (ending := self._ending()):
             self._roster.exchange()
             if time.monotonic() - self._steered_at > _STEER_SECONDS:
                 self._steered_at = time.monotonic()
                 self._steer()
             self._scribe.tick()
-        self._wind_down()
-        return self._ending() or ending
+        ending = self._end_training(ending)
+        self._evaluate_final_weights()
+        return self._solved() or ending
+
+    def _count_stop_requests(self) -> int:
+        self._stop_requests += self._run.take_request("stop") is not None
+        return self._stop_requests
 
     def _stopping(self) -> bool:
-        self._stop_requested |= self._run.take_request("stop") is not None
-        return self._stop_requested or self._interrupted()
+        return bool(self._count_stop_requests()) or self._interrupted()
 
-    def _ending(self) -> tuple[str, str] | None:
+    def _solved(self) -> Ending | None:
         if self._tally.facts["solved"]:
-            return "finished", f"Reached a score of {self._config.until_score:g}, twice."
+            return Ending("finished", f"Reached a score of {self._config.until_score:g}, twice.")
+        return None
+
+    def _ending(self) -> Ending | None:
+        if solved := self._solved():
+            return solved
         if self._stopping():
-            return "stopped", "Stopped on request."
+            return Ending("stopped", "Stopped on request.")
         if counter := self._spent_counter():
-            return "finished", f"Reached {getattr(self._config, counter):,} {counter}."
+            return Ending("finished", f"Reached {getattr(self._config, counter):,} {counter}.")
         if time.monotonic() >= self._deadline:
-            return "finished", f"Reached {self._config.time:g} seconds."
+            return Ending("finished", f"Reached {self._config.time:g} seconds.")
         return None
 
     def _spent_counter(self) -> str | None:
@@ -74,66 +90,80 @@ class Coordinator:
         return None
 
     def _steer(self) -> None:
-        tally = self._tally
-        tally.diagnose()
-        if tally.totals["steps"] and all(member.counters for member in self._essentials()):
-            tally.facts["state"] = "running"
-        wanted = self._roster.wanted_actors
+        if self._tally.facts["state"] == "starting" and self._under_way():
+            self._tally.facts["state"] = "running"
         if request := self._run.take_request("scale"):
-            self._auto = request["actors"] == "auto"
-            wanted = wanted if self._auto else request["actors"]
-        elif self._auto and self._measured():
-            learner = tally.members["learner"]
-            wanted = bottleneck.right_size(learner, tally.of_kind("actor"), self._plan.max_actors)
-        if wanted != self._roster.wanted_actors:
-            self._scribe.event(f"Going from {self._roster.wanted_actors} to {wanted} actors.")
-            self._roster.resize(wanted)
-            self._resized_at = time.monotonic()
+            self._scaler.request(request["actors"])
+        self._scaler.tick()
 
-    def _essentials(self) -> list[Member]:
-        """On a cluster a run goes ahead while some of its actors still wait for a node."""
-        kinds = ("learner", "shard", *["actor"] * (not self._plan.hardware.cluster))
-        return [member for member in self._tally.members.values() if member.kind in kinds]
+    def _under_way(self) -> bool:
+        """On a cluster a run goes ahead with the actors that are there."""
+        tally = self._tally
+        playing = (any if self._on_cluster else all)(a.counters for a in tally.of_kind("actor"))
+        others = (tally.members["learner"], *tally.of_kind("shard"))
+        return playing and tally.totals["steps"] > 0 and all(other.counters for other in others)
 
-    def _measured(self) -> bool:
-        """Whether the waiting times describe the fleet as it is now."""
-        settled = time.monotonic() - self._resized_at > 1.5 * WINDOW_SECONDS
-        grown = all(member.age > WINDOW_SECONDS for member in self._tally.members.values())
-        return settled and grown and self._tally.totals["updates"] > 0
-
-    def _wind_down(self) -> None:
+    def _end_training(self, ending: Ending) -> Ending:
         """Each stage hands what it holds to the next, so that no step is lost."""
-        tally, roster = self._tally, self._roster
-        self._finish(tally.of_kind("actor"), _PATIENCE_SECONDS)
+        tally, roster, actors = self._tally, self._roster, self._tally.of_kind("actor")
         learner = tally.members["learner"]
-        if self._spent_counter() and self._config.samples_per_insert != "off":
-            roster.settle = learner.finish = True
-            self._until(lambda: learner.done or self._cut_short(), math.inf)
-            roster.settle = False
-        learner.finish = True
-        if not self._until(lambda: learner.done, _LEARNER_PATIENCE_SECONDS):
+        tally.facts["waiting_for"] = None
+        roster.finish(actors)
+        if ending.state != "stopped":  # or the checkpoint comes first, as a kill may follow
+            self._await(actors, _PATIENCE_SECONDS)
+            if self._spent_counter() and self._config.samples_per_insert != "off":
+                roster.finish([learner], settle=True)
+                self._until(lambda: learner.done or self._cut_short())
+            ending = self._ending() or ending
+        roster.finish([learner])
+        if not self._await([learner], _LEARNER_PATIENCE_SECONDS):
             self._scribe.event("The learner does not answer. Its last checkpoint stands.")
-        if tally.totals["updates"] and not (tally.facts["solved"] or self._stopping()):
-            roster.start_evaluator()
-            for evaluator in tally.of_kind("evaluator"):
-                evaluator.finish = True
-        self._finish(tally.of_kind("shard"), _PATIENCE_SECONDS)
-        evaluating = [member for member in tally.of_kind("evaluator") if member.finish]
-        self._until(lambda: self._stopping() or all(m.done for m in evaluating), _PATIENCE_SECONDS)
+        self._scribe.finish_saving()
+        tally.facts["ending"] = ending._asdict()
+        self._scribe.status()
+        self._await(actors, _PATIENCE_SECONDS)
+        roster.finish(tally.of_kind("shard"))
+        self._await(tally.of_kind("shard"), _PATIENCE_SECONDS)
+        self._scribe.progress()
+        return ending
+
+    def _evaluate_final_weights(self) -> None:
+        """However long it takes, unless the user says otherwise."""
+        tally, requests = self._tally, self._count_stop_requests()
+
+        def skipped() -> bool:
+            return self._interrupted() or self._count_stop_requests() > requests
+
+        trained = tally.members["learner"].done and tally.totals["updates"]
+        if not (self._config.eval_share and trained) or self._solved() or skipped():
+            return
+        self._roster.release_actors()
+        self._roster.start_evaluator()
+        evaluator = tally.members["evaluator"]
+        self._roster.finish([evaluator])
+        seconds = _EVALUATION_AFTER_A_STOP_SECONDS if requests else math.inf
+        self._until(lambda: evaluator.done or skipped(), seconds)
 
     def _cut_short(self) -> bool:
         return self._tally.facts["solved"] or self._stopping() or time.monotonic() >= self._deadline
 
-    def _finish(self, members: list[Member], seconds: float) -> None:
-        for member in members:
-            member.finish = True
-        self._until(lambda: all(member.done or member.pid is None for member in members), seconds)
+    def _await(self, members: list[Member], seconds: float) -> bool:
+        """One that has not started holds nothing. A learner on its way back may still be needed."""
 
-    def _until(self, condition: Callable[[], bool], seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
+        def over(member: Member) -> bool:
+            returning = member.kind == "learner" and member.restarts and not self._stopping()
+            left = self._tally.members.get(member.name) is not member
+            return member.done or left or (member.pid is None and not returning)
+
+        return self._until(lambda: all(map(over, members)), seconds)
+
+    def _until(self, condition: Callable[[], bool], seconds: float = math.inf) -> bool:
+        """The time that the user's callback takes does not count."""
         while not condition():
-            if time.monotonic() > deadline:
+            if seconds < 0:
                 return False
+            before = time.monotonic()
             self._roster.exchange()
             self._scribe.tick()
+            seconds -= min(0.5, time.monotonic() - before)
         return True

@@ -1,11 +1,10 @@
 """What the coordinator knows of one role."""
 
-import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from qfleet.fleet.base import WORK, Kind, Reported
+from qfleet.fleet.base import STALL_SECONDS, WORK, Kind, Reported
 
 WINDOW_SECONDS = 5.0
 
@@ -21,6 +20,7 @@ class Member:
     name: str
     kind: Kind
     index: int
+    rank: int = 0  # an actor's place among those that stay
     restarts: int = 0
     inserts: int = 0  # a shard's, over all its lives
     failures: int = 0  # in a row, each soon after a start
@@ -34,60 +34,73 @@ class Member:
     counters: dict[str, int] = field(default_factory=dict)
     gauges: dict[str, float] = field(default_factory=dict)
     done: bool = False
-    heard_at: float = field(default_factory=time.monotonic)
+    stalled: float = 0.0  # seconds without progress
+    stalled_where: str | None = None
+    was_stuck: bool = False
     _readings: deque[_Reading] = field(default_factory=deque)
+    _rate: float = 0.0
+    _waiting: dict[str, float] = field(default_factory=dict)
 
     def forget_life(self) -> None:
         self.pid = self.node = self.address = None
         self.counters, self.gauges, self.done = {}, {}, False
-        self.heard_at = time.monotonic()
+        self.stalled, self.was_stuck = 0.0, False
+        self.forget_pace()
+
+    def forget_pace(self) -> None:
         self._readings.clear()
+        self._rate, self._waiting = 0.0, {}
 
     def hear(self, news: Reported) -> dict[str, int]:
         """Returns how much each counter has grown."""
-        report = news.report
+        report, readings = news.report, self._readings
         growth = {key: n - self.counters.get(key, 0) for key, n in report.counters.items()}
         self.counters, self.gauges, self.done = report.counters, report.gauges, report.done
         self.inserts += growth.get("inserts", 0)
-        self.heard_at = time.monotonic()
-        self._readings.append(_Reading(news.seconds, report.counters[WORK[self.kind]], news.waits))
-        while len(self._readings) > 2 and news.seconds - self._readings[1].seconds > WINDOW_SECONDS:
-            self._readings.popleft()
+        self.stalled = 0.0
+        readings.append(_Reading(news.seconds, report.counters[WORK[self.kind]], news.waits))
+        while len(readings) > 2 and news.seconds - readings[1].seconds > WINDOW_SECONDS:
+            readings.popleft()
+        old, new = readings[0], readings[-1]
+        if span := new.seconds - old.seconds:
+            self._rate = (new.work - old.work) / span
+            self._waiting = {k: (s - old.waits.get(k, 0)) / span for k, s in new.waits.items()}
         return growth
 
     @property
     def age(self) -> float:
+        """At its last report."""
         return self._readings[-1].seconds if self._readings else 0.0
 
     @property
-    def silent_seconds(self) -> float:
-        return time.monotonic() - self.heard_at
+    def stuck(self) -> bool:
+        return self.stalled > STALL_SECONDS
 
     @property
     def rate(self) -> float:
         """Its own kind of work, a second."""
-        if not self._span or self.silent_seconds > WINDOW_SECONDS:
-            return 0.0
-        return (self._readings[-1].work - self._readings[0].work) / self._span
+        return 0.0 if self.stuck else self._rate
 
     def waiting(self, reason: str | None = None) -> float:
         """The share of its recent time spent waiting, for this or for anything."""
-        if not self._span:
-            return 0.0
-        old, new = self._readings[0].waits, self._readings[-1].waits
-        waited = sum(new[key] - old.get(key, 0) for key in new if reason in (None, key))
-        return min(1.0, waited / self._span)
+        return min(1.0, self._waiting.get(reason, 0.0) if reason else sum(self._waiting.values()))
 
-    @property
-    def _span(self) -> float:
-        return self._readings[-1].seconds - self._readings[0].seconds if self._readings else 0.0
+    def stall(self) -> str:
+        """What to say after its name."""
+        if self.stalled_where:
+            return f"has made no progress for {self.stalled:.0f} s, {self.stalled_where}"
+        return f"has not answered for {self.stalled:.0f} s"
 
     def describe(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {
+        return {
             "name": self.name,
             "role": self.kind,
             "pid": self.pid,
             "node": self.node,
+            "restarts": self.restarts,
+            "rate": self.rate,
+            "waiting": self.waiting(),
+            "stalled_seconds": self.stalled if self.stuck else None,
+            **({"epsilon": None} if self.kind == "actor" else {}),
+            **self.gauges,
         }
-        facts |= {"restarts": self.restarts, "rate": self.rate, "waiting": self.waiting()}
-        return facts | ({"epsilon": None} if self.kind == "actor" else {}) | self.gauges

@@ -1,6 +1,7 @@
 """Writes a run's records: its status, metrics, events and checkpoints."""
 
 import json
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -42,18 +43,24 @@ class Scribe:
     def tick(self) -> None:
         while self._saving and (self._saving[0].done() or len(self._saving) > 4):
             self._saving.popleft().result()
-        now = time.monotonic()
-        if now - self._status_at >= _STATUS_SECONDS:
-            self._status_at = now
+        if time.monotonic() - self._status_at >= self._status_seconds:
             self.status()
         # Every second at first and once a minute after ten hours, so that the file stays small.
-        if now - self._record_at >= min(60, max(1, self._tally.wall_seconds / 600)):
-            self._record_at = now
+        facts, pause = self._tally.facts, min(60, max(1, self._tally.wall_seconds / 600))
+        training = facts["state"] == "running" and not facts["ending"]
+        if training and time.monotonic() - self._record_at >= pause:
             self.progress()
+            self._record_at = time.monotonic()  # from here, so a slow callback leaves us time
+
+    @property
+    def _status_seconds(self) -> float:
+        """It lists every role, so a large fleet's is written less often."""
+        return max(_STATUS_SECONDS, math.sqrt(len(self._tally.members)) / 20)
 
     def status(self) -> None:
+        self._status_at = time.monotonic()
         status = self._tally.status()
-        self._run.write_status(status)
+        self._run.write_status(status, self._status_seconds)
         for listener in self.on_status:
             listener(status)
 
@@ -73,7 +80,11 @@ class Scribe:
 
     def evaluation(self, evaluation: Evaluation) -> None:
         result, weights = evaluation.result, evaluation.weights
-        self._tally.facts["eval_score"] = result.mean
+        self._tally.facts |= {
+            "eval_score": result.mean,
+            "eval_at_steps": evaluation.fleet_steps,
+            "eval_at_updates": weights.version,
+        }
         checkpoint = Checkpoint.of(weights).noting(score=result.mean, steps=evaluation.fleet_steps)
         if self._best is None or result.mean >= self._best:
             self._best = result.mean
@@ -96,7 +107,6 @@ class Scribe:
         self._save(self._checkpoints.save_periodic, checkpoint, self._keep)
 
     def finish_saving(self) -> None:
-        self._saver.shutdown()
         while self._saving:
             self._saving.popleft().result()
 

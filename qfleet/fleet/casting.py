@@ -8,7 +8,7 @@ import numpy as np
 from qfleet.fleet.base import Kind, Launch
 from qfleet.planning import footprint, hardware
 from qfleet_core.config import Config
-from qfleet_core.roles import Role, Weights, seeds
+from qfleet_core.roles import Role, Weights, WeightSource, seeds
 from qfleet_core.spec import Spec
 from qfleet_replay.transport import Links, Port
 
@@ -30,6 +30,7 @@ def cast_with_network(
     launch: Launch,
     links: Callable[[], Links],
     publish: Callable[[Weights], None],
+    weights: WeightSource,
 ) -> Role:
     import torch
 
@@ -48,10 +49,10 @@ def cast_with_network(
         from qfleet_actors.actor import Actor
         from qfleet_replay.writer import Writer
 
-        return Actor(config, launch.index, Writer(links(), launch.index), rng)
+        return Actor(config, weights, Writer(links(), launch.index), rng)
     from qfleet_actors.evaluator import Evaluator
 
-    return Evaluator(config, rng)
+    return Evaluator(config, weights, rng)
 
 
 def torch_threads(config: Config, spec: Spec, kind: Kind) -> int:

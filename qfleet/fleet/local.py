@@ -4,15 +4,14 @@ import contextlib
 import os
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from qfleet.fleet import casting
-from qfleet.fleet.base import Kind, Launch, News, Reported, Started
+from qfleet.fleet.base import Kind, Launch, News, Reported, Room, Started
 from qfleet.planning.plan import Plan
-from qfleet_core.config import MAX_ACTORS
 from qfleet_core.roles import Directive, Weights
 from qfleet_replay.transport import LocalLinks, LocalPort
 
@@ -20,6 +19,7 @@ from qfleet_replay.transport import LocalLinks, LocalPort
 class LocalFleet:
     def __init__(self, plan: Plan) -> None:
         self._config, self._spec = plan.config, plan.spec
+        self._room = Room(plan.hardware)
         self._roles: dict[str, Any] = {}
         self._kinds: dict[Kind, dict[str, Any]] = {
             kind: {} for kind in ("actor", "shard", "learner", "evaluator")
@@ -45,20 +45,16 @@ class LocalFleet:
             role = casting.cast_shard(self._config, self._spec, launch, port)
         else:
             role = casting.cast_with_network(
-                self._config, self._spec, launch, LocalLinks, self._publish
+                self._config, self._spec, launch, LocalLinks, self._publish, lambda: self._weights
             )
-        if launch.kind in ("actor", "evaluator") and self._weights:
-            role.offer(self._weights)
         self._roles[launch.name] = self._kinds[launch.kind][launch.name] = role
         self._busy[launch.name] = 0.0
         self._news.append(Started(launch.name, os.getpid(), platform.node(), port))
 
     def _publish(self, weights: Weights) -> None:
         self._weights = weights
-        for role in (*self._kinds["actor"].values(), *self._kinds["evaluator"].values()):
-            role.offer(weights)
 
-    def drop(self, name: str) -> None:
+    def drop(self, name: str, reason: str = "", failed: bool = False) -> None:
         self._roles.pop(name).close()
         for roles in self._kinds.values():
             roles.pop(name, None)
@@ -104,11 +100,14 @@ class LocalFleet:
         self._busy[name] += time.monotonic() - started
         return waiting
 
-    def actor_limit(self) -> int:
-        return MAX_ACTORS
+    def hurry(self, names: Collection[str]) -> None:
+        pass  # every exchange directs every role
 
-    def unplaced(self, names: list[str]) -> list[str]:
-        return []
+    def room(self) -> Room:
+        return self._room
+
+    def best_placed(self, actors: list[str]) -> list[str]:
+        return actors
 
     def close(self) -> None:
         with self._undo:

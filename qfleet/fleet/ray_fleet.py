@@ -1,209 +1,229 @@
 """Roles as Ray actors."""
 
+import contextlib
 import hashlib
 import secrets
-import shutil
 import time
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from qfleet.fleet import journal_ferry
-from qfleet.fleet.base import Launch, Lost, News, Started
-from qfleet.fleet.ray_host import HOSTS, Stage
-from qfleet.fleet.ray_session import ONE_THREAD, Session, cluster_hardware
+from qfleet.fleet import control, journal_ferry, ray_cluster, scratch
+from qfleet.fleet.base import Launch, Lost, News, Room, Started
+from qfleet.fleet.broadcast import Origin
+from qfleet.fleet.ray_host import HOSTS, Stage, scratch_name
+from qfleet.fleet.ray_session import ONE_THREAD, Session
 from qfleet.fleet.shipping import Parcel
 from qfleet.planning.plan import Plan
 from qfleet.run import Run
-from qfleet_core.config import MAX_ACTORS
-from qfleet_core.errors import QfleetError
 from qfleet_core.roles import Directive
-from qfleet_replay.sockets import Keys
+from qfleet_replay.sockets import Keys, Server
 
-_SLICE_SECONDS = 0.25
-_LARGE_FLEET = 64
-_SETTLE_SECONDS = 3
-_CLOSE_SECONDS = 5
-_NUDGE_SECONDS = 5
+_TICK_SECONDS = 0.05  # news is taken in batches: waking for each message would cost more
+_PLACE_SECONDS = 1.0
+_CLOSE_SECONDS = {False: 5.0, True: 1.0}  # for a role that is dismissed, and for one that failed
 
 
-@dataclass
+@dataclass(eq=False)
 class _Hosted:
     launch: Launch
     handle: Any
-    reserves: bool  # a CPU or a GPU
-    calls: deque[Any] = field(default_factory=deque)
+    namespace: str
     node: str | None = None
-    built: bool = False
-    finishing: bool = False
-    contact_at: float = 0.0
+    line: bytes = b""
+    started: bool = False
+    calling: bool = False
 
 
 class RayFleet:
     def __init__(self, plan: Plan, session: Session, run: Run) -> None:
-        self._device = plan.config.device
+        self._plan = plan
         self._private = session.private
-        self._namespace = f"qfleet-{run.path.name}-{secrets.token_hex(3)}"
+        token = secrets.token_hex(4)
+        self._namespace = f"qfleet-{run.path.name}-{token}"
         self._home = ray.get_runtime_context().get_node_id()
-        # The same after a resume, which then finds the journals that a killed driver left. Not
-        # under TMPDIR, which may be too long for a socket's path, or missing on another node.
+        # The same after a resume, which then finds the journals that a killed driver left.
         key = hashlib.sha256(f"{run.about()['id']}{run.path}".encode(errors="replace")).hexdigest()
-        self._scratch = Path("/tmp") / f"qfleet-{key[:16]}"
-        keys = None if session.private else Keys()
+        self._journals = scratch.ROOT / f"qfleet-{key[:16]}"
         parcel = Parcel.pack(plan.config)
-        self._stage = ray.put(Stage(parcel, plan.spec, self._scratch, self._home, keys))
+        self._undo = contextlib.ExitStack()
+        folder = self._undo.enter_context(scratch.scratch(scratch_name(token, self._home)))
+        host, keys = (None, None) if session.private else (ray.util.get_node_ip_address(), Keys())
+        server = Server(folder, self._home, host, keys)
+        self._undo.callback(server.close)
+        self._links = control.Downlinks(server)
+        self._stage = ray.put(Stage(parcel, plan.spec, server.address, keys, token, self._journals))
         self._hosted: dict[str, _Hosted] = {}
+        self._roles_on: Counter[str] = Counter()  # by node
         self._last_node: dict[str, str] = {}
-        self._unplaced: list[Launch] = []  # shards, until we know where the learner is
+        self._homeless: dict[str, Launch] = {}  # until there is a node for the learner
+        self._placed_at = 0.0
+        self._returned: deque[tuple[_Hosted, Future]] = deque()  # filled by Ray's thread
+        self._leaving: deque[tuple[float, Any]] = deque()  # when to kill each handle
         self._launches = 0
-        self._changed_at = 0.0
 
     def start(self, launch: Launch) -> None:
-        options: dict[str, Any] = {"num_cpus": int(launch.kind == "actor" and not self._private)}
-        if launch.kind == "learner" and self._device == "cuda":
-            options["num_gpus"] = 1
-        elif launch.kind in ("learner", "shard") and not self._private:
-            node = self._node_for(launch)
-            if node is None:
-                self._unplaced.append(launch)
-                return
-            # Not soft: Ray ignores that wish for an actor that reserves nothing.
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=False)
+        if (options := self._placement(launch)) is None:
+            self._homeless[launch.name] = launch
+            return
         if not self._private:
             options["runtime_env"] = {"env_vars": ONE_THREAD}
         self._launches += 1
         # A name is free again only some time after its actor has died.
-        namespace = f"{self._namespace}-{self._launches}"
+        namespace, label = f"{self._namespace}-{self._launches}", launch.name
+        if restart := launch.restart:
+            label += f", restart {restart.count}: {restart.cause:.100}"
         host = HOSTS[launch.kind].options(name=launch.name, namespace=namespace, **options)
-        reserves = bool(options["num_cpus"] or options.get("num_gpus"))
-        hosted = self._hosted[launch.name] = _Hosted(launch, host.remote(launch.name), reserves)
-        hosted.calls.append(hosted.handle.node.remote())
+        handle = host.remote(launch.name, label, self._launches)
+        self._hosted[launch.name] = _Hosted(launch, handle, namespace)
+        self._call(self._hosted[launch.name], handle.node.remote())
 
-    def _node_for(self, launch: Launch) -> str | None:
-        """A shard goes back to its journal, or else beside the learner, once that has a node."""
-        cpus = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in ray.nodes() if n["Alive"]}
-        for name in (launch.name, "learner"):
-            if self._last_node.get(name) in cpus:
-                return self._last_node[name]
-        if launch.kind == "shard":
-            return None
-        # A head that offers no CPUs is not meant for work.
-        return str(self._home if cpus.get(self._home) else max(cpus, key=cpus.__getitem__))
-
-    def drop(self, name: str) -> None:
-        self._remove([self._hosted[name]])
+    def _placement(self, launch: Launch) -> dict[str, Any] | None:
+        """Ray's options, or None while the role has no node to go to."""
+        if launch.kind == "learner" and self._plan.config.device == "cuda":
+            return {"num_cpus": 0, "num_gpus": 1}
+        if self._private or launch.kind == "actor":
+            return {"num_cpus": int(not self._private)}
+        # A shard goes back to its journal. The rest stay together, so that other nodes can go.
+        cpus = ray_cluster.cpus_by_node()
+        wishes = [launch.name] * (launch.kind == "shard") + ["learner"]
+        node = next((n for n in map(self._last_node.get, wishes) if n in cpus), None)
+        if not node and launch.kind == "learner":
+            node = ray_cluster.node_for_a_cpu_learner(cpus)
+        # Not soft: Ray ignores that wish for an actor that reserves nothing.
+        there = node and NodeAffinitySchedulingStrategy(node, soft=False)
+        return {"num_cpus": 0, "scheduling_strategy": there} if there else None
 
     def exchange(self, directive_for: Callable[[str], Directive]) -> list[News]:
-        seconds = self._slice_seconds()
-        for name, hosted in self._hosted.items():
-            while hosted.built and len(hosted.calls) < 2:
-                directive = directive_for(name)
-                if directive.finish and not hosted.finishing:
-                    hosted.finishing, self._changed_at = True, time.monotonic()
-                hosted.calls.append(hosted.handle.work.remote(directive, seconds))
-            _nudge_if_silent(hosted)
-        firsts = {hosted.calls[0]: hosted for hosted in self._hosted.values()}
-        ready, _ = ray.wait(list(firsts), num_returns=len(firsts), timeout=seconds / 4)
-        return [news for call in ready if (news := self._receive(firsts[call]))]
+        origin, interval = self._origin(), control.report_interval(len(self._hosted))
 
-    def _slice_seconds(self) -> float:
-        """A directive waits for two slices, so they are short while roles come or go."""
-        if len(self._hosted) >= _LARGE_FLEET:
-            return 2 * _SLICE_SECONDS
-        settled = time.monotonic() - self._changed_at > _SETTLE_SECONDS
-        return _SLICE_SECONDS if settled else _SLICE_SECONDS / 4
-
-    def actor_limit(self) -> int:
-        return MAX_ACTORS if self._private else min(MAX_ACTORS, cluster_hardware().cores)
-
-    def unplaced(self, names: list[str]) -> list[str]:
-        if self._private:
-            return []
-        waiting = [
-            hosted for hosted in self._hosted.values() if hosted.reserves and not hosted.node
-        ]
-        return [hosted.launch.name for hosted in waiting if hosted.launch.name in names]
-
-    def _receive(self, hosted: _Hosted) -> News | None:
-        name = hosted.launch.name
-        hosted.contact_at = time.monotonic()
-        try:
-            result = ray.get(hosted.calls.popleft())
-            if hosted.node is None:
-                self._build(hosted, result)
-                return None
-        except ray.exceptions.RayError as error:
-            result = Lost(name, self._why_lost(hosted, error))
-        if isinstance(result, QfleetError):
-            raise result
-        if isinstance(result, Lost):
-            ray.kill(self._hosted.pop(name).handle)
-        if isinstance(result, Started):
-            hosted.built, self._changed_at = True, time.monotonic()
-            self._introduce(hosted)
-        news: News = result
-        return news
-
-    def _build(self, hosted: _Hosted, node: str) -> None:
-        hosted.node = self._last_node[hosted.launch.name] = node
-        if hosted.launch.folder and node != self._home:
-            journal_ferry.send(
-                hosted.handle, hosted.launch.folder, self._scratch / hosted.launch.name
+        def orders_for(name: str) -> control.Orders:
+            many = self._hosted[name].launch.kind == "actor"
+            return control.Orders(
+                directive_for(name), interval if many else control.MIN_INTERVAL, origin
             )
-        hosted.calls.append(hosted.handle.build.remote(self._stage, hosted.launch))
-        unplaced, self._unplaced = self._unplaced, []
-        for launch in unplaced:
-            self.start(launch)
 
-    def _why_lost(self, hosted: _Hosted, error: Exception) -> str:
-        if isinstance(error, ray.exceptions.OutOfMemoryError):
-            return "its node ran out of memory"
-        if isinstance(error, ray.exceptions.RayTaskError):
-            return str(error)
-        for node in ray.nodes():
-            if node["NodeID"] == self._last_node.get(hosted.launch.name) and not node["Alive"]:
-                return f"its node {node['NodeManagerAddress']} is gone"
-        return "its process died or cannot be reached"
+        self._links.answer(orders_for)
+        time.sleep(_TICK_SECONDS)
+        found = self._links.receive()
+        for news in found:
+            if isinstance(news, Started):
+                self._hosted[news.name].started = True
+        for pulse in self._links.silent():
+            found.append(pulse)
+            if not (hosted := self._hosted[pulse.name]).calling:
+                self._call(hosted, hosted.handle.node.remote())  # it fails if the role is dead
+        found += self._hear_from_ray()
+        self._place_the_homeless()
+        while self._leaving and self._leaving[0][0] < time.monotonic():
+            ray.kill(self._leaving.popleft()[1])
+        return found
 
-    def _introduce(self, newcomer: _Hosted) -> None:
-        """Tell the learner who wants its weights."""
+    def _origin(self) -> Origin | None:
         learner = self._hosted.get("learner")
-        if learner and learner.built:
-            for hosted in self._hosted.values() if newcomer is learner else [newcomer]:
-                if hosted.built and hosted.launch.kind in ("actor", "evaluator"):
-                    learner.handle.subscribe.remote(hosted.launch.name, hosted.handle)
+        if learner and learner.started and learner.node:
+            return Origin(learner.namespace, learner.node, len(+self._roles_on))
+        return None
 
-    def _remove(self, leaving: list[_Hosted]) -> None:
-        # A moment for environments and journals to close in good order.
-        closing = [hosted.handle.close.remote() for hosted in leaving if hosted.built]
-        if closing:
-            ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
-        try:
-            for hosted in leaving:
-                name, folder = hosted.launch.name, hosted.launch.folder
-                if folder and hosted.built and hosted.node != self._home:
-                    journal_ferry.fetch(hosted.handle, self._scratch / name, folder)
-        finally:
-            for hosted in leaving:
-                ray.kill(self._hosted.pop(hosted.launch.name).handle)
-                if learner := self._hosted.get("learner"):
-                    learner.handle.subscribe.remote(hosted.launch.name, None)
+    def _call(self, hosted: _Hosted, call: Any) -> None:
+        hosted.calling = True
+        call.future().add_done_callback(lambda future: self._returned.append((hosted, future)))
+
+    def _hear_from_ray(self) -> Iterator[Lost]:
+        while self._returned:
+            hosted, future = self._returned.popleft()
+            hosted.calling = False
+            if self._hosted.get(hosted.launch.name) is not hosted:
+                continue
+            try:
+                node = future.result()
+                if hosted.node is None:
+                    self._begin(hosted, node)
+            except ray.exceptions.RayError as error:
+                cut_off = isinstance(error, ray.exceptions.ActorUnavailableError)
+                if not (cut_off and hosted.started):  # then it may well be at work
+                    yield Lost(hosted.launch.name, _why_lost(hosted.node, error))
+
+    def _begin(self, hosted: _Hosted, node: str) -> None:
+        launch = hosted.launch
+        hosted.node = self._last_node[launch.name] = node
+        self._roles_on[node] += 1
+        if launch.folder and node != self._home:
+            journal_ferry.send(hosted.handle, launch.folder, self._journals / launch.name)
+        hosted.line = self._links.open(launch.name)
+        self._call(hosted, hosted.handle.start.remote(self._stage, launch, hosted.line))
+        if launch.kind == "learner":
+            self._placed_at = 0.0  # the shards have waited for this
+
+    def _place_the_homeless(self) -> None:
+        if self._homeless and time.monotonic() - self._placed_at > _PLACE_SECONDS:
+            self._placed_at = time.monotonic()
+            for name in list(self._homeless):
+                self.start(self._homeless.pop(name))
+
+    def hurry(self, names: Collection[str]) -> None:
+        self._links.hurry(self._hosted[name].line for name in names if name in self._hosted)
+
+    def room(self) -> Room:
+        if self._private:
+            return Room(self._plan.hardware)
+        waiting = [hosted.launch for hosted in self._hosted.values() if not hosted.node]
+        return ray_cluster.room(self._plan, waiting, list(self._homeless.values()))
+
+    def best_placed(self, actors: list[str]) -> list[str]:
+        needed = {hosted.node for hosted in self._hosted.values() if hosted.launch.kind != "actor"}
+
+        def dispensability(name: str) -> tuple:
+            node = self._hosted[name].node
+            return (
+                (True,)
+                if node is None
+                else (False, node not in needed, -self._roles_on[node], node)
+            )
+
+        return sorted(actors, key=dispensability)
+
+    def drop(self, name: str, reason: str, failed: bool = False) -> None:
+        if self._homeless.pop(name, None):
+            return
+        hosted = self._hosted.pop(name)
+        self._links.close(hosted.line)
+        if hosted.node is None:
+            ray.kill(hosted.handle)  # which withdraws its request
+            return
+        self._roles_on[hosted.node] -= 1
+        hosted.handle.close.remote(_CLOSE_SECONDS[failed])
+        hosted.handle.exit.remote(reason, failed)
+        self._leaving.append((time.monotonic() + _CLOSE_SECONDS[failed] + 2, hosted.handle))
 
     def close(self) -> None:
-        self._remove(list(self._hosted.values()))
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        started = [hosted for hosted in self._hosted.values() if hosted.started]
+        with self._undo:
+            try:
+                calls = [hosted.handle.close.remote(_CLOSE_SECONDS[False]) for hosted in started]
+                ray.wait(calls, num_returns=len(calls), timeout=_CLOSE_SECONDS[False])
+                for hosted in started:
+                    name, folder = hosted.launch.name, hosted.launch.folder
+                    if folder and hosted.node != self._home:
+                        journal_ferry.fetch(hosted.handle, self._journals / name, folder)
+            finally:
+                for hosted in self._hosted.values():
+                    ray.kill(hosted.handle)
+                for _, handle in self._leaving:
+                    ray.kill(handle)
 
 
-def _nudge_if_silent(hosted: _Hosted) -> None:
-    """A Ray worker hangs up after 20 seconds of a partition, and its caller never hears of that.
-
-    Ray's own probe comes 5 minutes later. Any call shows it at once, and fails those that wait.
-    """
-    if hosted.node and time.monotonic() - hosted.contact_at > _NUDGE_SECONDS:
-        hosted.contact_at = time.monotonic()
-        hosted.handle.node.remote()
+def _why_lost(node_id: str | None, error: Exception) -> str:
+    if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):
+        return "its node ran out of memory"
+    if isinstance(error, ray.exceptions.RayTaskError):
+        return str(error)
+    for node in ray.nodes():
+        if node["NodeID"] == node_id and not node["Alive"]:
+            return f"its node {node['NodeManagerAddress']} is gone"
+    return "its process died"

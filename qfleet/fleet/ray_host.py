@@ -2,31 +2,34 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import shutil
-import time
-import traceback
-from collections import defaultdict
-from collections.abc import Callable
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
+import zmq
+from ray._private.worker import global_worker
 
-from qfleet.fleet import casting
-from qfleet.fleet.base import Launch, Lost, News, Reported, Started
-from qfleet.fleet.broadcast import Broadcaster
-from qfleet.fleet.role_log import RoleLog
+from qfleet.fleet import broadcast, casting
+from qfleet.fleet.base import Launch, Started
+from qfleet.fleet.control import Uplink
+from qfleet.fleet.role_log import readable
+from qfleet.fleet.role_loop import RoleLoop
+from qfleet.fleet.scratch import make_private_folder, scratch
 from qfleet.fleet.shipping import Parcel
+from qfleet.fleet.weight_file import Stamp, WeightFile
+from qfleet.planning import hardware
+from qfleet_core.config import Config
 from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically
-from qfleet_core.roles import Directive, Weights
+from qfleet_core.roles import Role
 from qfleet_core.segment import load_kernels
 from qfleet_core.spec import Spec
-from qfleet_replay.sockets import Keys, SocketLinks, SocketPort
-
-_NAP_SECONDS = 0.05
+from qfleet_replay import protocol, sockets
 
 
 @dataclass(frozen=True)
@@ -35,94 +38,92 @@ class Stage:
 
     parcel: Parcel
     spec: Spec
-    scratch: Path  # on each node: ipc sockets, and journals away from the driver
-    drivers_node: str
-    keys: Keys | None  # None if everything is on one machine
+    driver: sockets.Address
+    keys: sockets.Keys | None  # None if everything is on one machine
+    token: str  # names the run's scratch folders
+    journals: Path  # on nodes other than the driver's
+
+
+def scratch_name(token: str, node: str) -> str:
+    return f"{token}-{node[-8:]}"  # several Ray nodes may share a machine
 
 
 class Host:
-    """A role works in slices, two of them queued, so it has no idle time and needs no locks."""
+    """The role has a thread of its own, so that Ray's calls are answered even if it hangs."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, label: str, number: int) -> None:
+        self._name, self._number = name, number
+        self._label = readable(label)  # Ray also writes it to the log
         self._node = ray.get_runtime_context().get_node_id()
-        self._broadcaster = Broadcaster()
-        self._waits: dict[str, float] = defaultdict(float)
-        self._role: Any = None
+        self._loop: RoleLoop | None = None
 
     def __repr__(self) -> str:
-        return getattr(self, "_name", type(self).__name__)
+        return getattr(self, "_label", type(self).__name__)
 
     def node(self) -> str:
         return str(self._node)
 
-    def build(self, stage: Stage, launch: Launch) -> News | QfleetError:
-        return self._guarded(self._build, stage, launch)
+    def start(self, stage: Stage, launch: Launch, line: bytes) -> None:
+        socket = sockets.connect(zmq.Context.instance(), stage.driver, self._node, stage.keys, line)
+        self._uplink = Uplink(socket)
+        self._loop = RoleLoop(launch, functools.partial(self._build, stage, launch), self._uplink)
 
-    def work(self, directive: Directive, seconds: float) -> News | QfleetError:
-        return self._guarded(self._work, directive, seconds)
-
-    def _guarded(self, method: Callable[..., News], *arguments: Any) -> News | QfleetError:
-        """A user's exception travels as text: the driver may be unable to unpickle it."""
-        try:
-            return method(*arguments)
-        except QfleetError as error:
-            return QfleetError(f"{self._name}: {error}")
-        except Exception:
-            traceback.print_exc()
-            return Lost(self._name, traceback.format_exc().rstrip(), raised=True)
-
-    def _build(self, stage: Stage, launch: Launch) -> Started:
-        at_home = self._node == stage.drivers_node
+    def _build(
+        self, stage: Stage, launch: Launch, stack: contextlib.ExitStack
+    ) -> tuple[Role, Started]:
+        at_home = self._node == stage.driver.node
         config, host = stage.parcel.unpack(at_home), ray.util.get_node_ip_address()
-        address = None
+        folder = stack.enter_context(scratch(scratch_name(stage.token, self._node)))
         load_kernels()
-        if launch.kind == "shard":
-            make_private_folder(stage.scratch)
-            port = SocketPort(stage.scratch, self._node, host if stage.keys else None, stage.keys)
-            if launch.folder and not at_home:
-                launch = dataclasses.replace(launch, folder=stage.scratch / launch.name)
-            self._role, address = casting.cast_shard(config, stage.spec, launch, port), port.address
-        else:
-            import torch
+        if launch.kind != "shard":
+            role = self._build_with_network(config, stage, launch, folder / "weights")
+            return role, Started(self._name, os.getpid(), host)
+        if launch.folder and not at_home:
+            make_private_folder(stage.journals)
+            launch = dataclasses.replace(launch, folder=stage.journals / launch.name)
+        port = sockets.SocketPort(
+            *(folder, self._node, host if stage.keys else None, stage.keys),
+            max_bytes=protocol.max_request_bytes(config, stage.spec),
+        )
+        role = casting.cast_shard(config, stage.spec, launch, port)
+        return role, Started(self._name, os.getpid(), host, port.address)
 
-            torch.set_num_threads(casting.torch_threads(config, stage.spec, launch.kind))
-            torch.set_flush_denormal(True)
-            self._role = casting.cast_with_network(
-                *(config, stage.spec, launch),
-                links=lambda: SocketLinks(self._node, stage.keys),
-                publish=self._broadcaster.publish,
-            )
+    def _build_with_network(self, config: Config, stage: Stage, launch: Launch, path: Path) -> Role:
+        import torch
+
+        torch.set_num_threads(casting.torch_threads(config, stage.spec, launch.kind))
+        torch.set_flush_denormal(True)
+        if (launch.kind, config.device) == ("learner", "cuda") and (why := hardware.gpu_problem()):
+            raise QfleetError(f"device is cuda, but {why}.")
+        if launch.kind != "learner" and stage.keys:
+            arguments = (path, self._node, self._origin)
+            threading.Thread(target=broadcast.relay, args=arguments, daemon=True).start()
+        self._broadcaster = broadcast.Broadcaster(path, self._number)
+        role = casting.cast_with_network(
+            *(config, stage.spec, launch),
+            links=lambda: sockets.SocketLinks(self._node, stage.keys),
+            publish=self._broadcaster.publish,
+            weights=WeightFile(path).newest,
+        )
         if launch.kind == "evaluator" and config.until_score is None:
             os.nice(10)  # it takes the time that training leaves
-        self._started = time.monotonic()
-        self._log = RoleLog(launch.kind)
-        return Started(self._name, os.getpid(), host, address)
+        return role
 
-    def _work(self, directive: Directive, seconds: float) -> Reported:
-        role, deadline = self._role, time.monotonic() + seconds
-        role.direct(directive)
-        self._broadcaster.catch_up()
-        while time.monotonic() < deadline:
-            if reason := role.step():
-                before = time.monotonic()
-                role.wait(min(_NAP_SECONDS, max(0.001, deadline - before)))
-                self._waits[reason] += time.monotonic() - before
-        report, now = role.report(), time.monotonic()
-        reported = Reported(self._name, report, now - self._started, dict(self._waits))
-        self._log.note(reported)
-        return reported
+    def _origin(self) -> broadcast.Origin | None:
+        return self._uplink.orders.origin if self._uplink.orders else None
 
-    @ray.method(concurrency_group="weights")
-    def offer(self, weights: Weights) -> None:
-        self._role.offer(weights)
+    def weights(self, newer_than: Stamp, period: float) -> tuple[Stamp, Any] | None:
+        return self._broadcaster.serve(newer_than, period)
 
-    def subscribe(self, name: str, handle: Any | None) -> None:
-        self._broadcaster.subscribe(name, handle)
+    def close(self, seconds: float) -> None:
+        """A moment for environments and journals to close in good order."""
+        if self._loop:
+            self._loop.stop(seconds)
 
-    def close(self) -> None:
-        if self._role:
-            self._role.close()
+    def exit(self, reason: str, failed: bool) -> None:
+        """The dashboard shows the reason as the exit detail. `ray.kill` could give none."""
+        kind = "user" if failed else "intentional_system_exit"
+        global_worker.core_worker.drain_and_exit_worker(kind, reason)
 
     # A journal on another node travels to and from the run folder a file at a time.
 
@@ -143,16 +144,9 @@ class Host:
             folder.parent.rmdir()
 
 
-def make_private_folder(path: Path) -> None:
-    path.mkdir(mode=0o700, exist_ok=True)
-    found = path.lstat()
-    if found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise QfleetError(f"{path} must be a folder that only this user can enter.")
-
-
 # One class for each role, because the dashboard groups actors by class.
 HOSTS = {
-    kind: ray.remote(concurrency_groups={"weights": 1}, enable_task_events=False)(
+    kind: ray.remote(enable_task_events=False)(
         type(kind.title(), (Host,), {"__module__": __name__})
     )
     for kind in ("actor", "shard", "learner", "evaluator")

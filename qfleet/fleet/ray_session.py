@@ -7,15 +7,14 @@ import secrets
 import site
 import socket
 import sys
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from qfleet.fleet import scratch
 from qfleet.planning import hardware
-from qfleet.planning.hardware import Hardware
 from qfleet_core.errors import QfleetError
 
 ONE_THREAD = dict.fromkeys(
@@ -23,6 +22,12 @@ ONE_THREAD = dict.fromkeys(
 )
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 _JOIN_SECONDS = 5
+_MAX_TMPDIR_BYTES = 30  # Ray adds about 70 for a socket, whose path may have 107
+_USE_A_JOB = "From outside the cluster, use `ray job submit`."
+
+
+class NoCluster(QfleetError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -43,13 +48,16 @@ def joined(address: str | None) -> Iterator[Session]:
     import ray
 
     if ray.is_initialized():  # the user's: it stays up
+        if ray.util.client.ray.is_connected():
+            raise QfleetError(f"qfleet cannot run through Ray Client (ray://). {_USE_A_JOB}")
         yield Session(_dashboard_url())
         return
-    _check_reachable(address or "auto")
+    # Ray lets the variable stand in for `auto`.
+    _check_reachable(address if address and address != "auto" else os.getenv("RAY_ADDRESS", "auto"))
     try:
         ray.init(address or "auto", **_QUIET)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-        raise QfleetError(f"Cannot join the Ray cluster at {address}: {error}") from error
+        raise NoCluster(f"Cannot join the Ray cluster at {address}: {error}") from error
     try:
         yield Session(_dashboard_url())
     finally:
@@ -60,27 +68,28 @@ def _check_reachable(address: str) -> None:
     """Ray itself would retry for minutes."""
     if "://" in address or address == "local":
         raise QfleetError(
-            f"address is `auto` or the head's HOST:PORT, not {address}. "
-            "From outside the cluster, use `ray job submit`."
+            f"The address is `auto` or the head's HOST:PORT, not {address}. {_USE_A_JOB}"
         )
-    if address != "auto":
+    if address not in ("auto", ""):
         host, _, port = address.rpartition(":")
         try:
             socket.create_connection((host.strip("[]"), int(port)), _JOIN_SECONDS).close()
         except (OSError, ValueError, OverflowError) as error:
-            raise QfleetError(f"No Ray cluster answers at {address}: {error}.") from error
+            raise NoCluster(f"No Ray cluster answers at {address}: {error}.") from error
 
 
 @contextlib.contextmanager
-def private(dashboard: bool = True) -> Iterator[Session]:
+def private(dashboard: bool = True, gpus: int = 0) -> Iterator[Session]:
     """A Ray that listens on loopback only and contacts no other host."""
-    with tempfile.TemporaryDirectory(prefix="qfleet-ray-") as folder:
-        home = Path(folder)
+    with scratch.scratch(secrets.token_hex(8)) as home:
         token = _token_settings(home)
         settings = token | {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: stay on loopback
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         }
+        wished = os.getenv("RAY_TMPDIR") or os.getenv("TMPDIR", "")
+        if len(os.fsencode(wished)) > _MAX_TMPDIR_BYTES:
+            settings["RAY_TMPDIR"] = str(scratch.ROOT)
         with mock.patch.dict(os.environ, settings):
             import ray
             from ray._private import ray_constants
@@ -102,6 +111,7 @@ def private(dashboard: bool = True) -> Iterator[Session]:
                             "local",
                             include_dashboard=dashboard,
                             num_cpus=hardware.cores(),
+                            num_gpus=gpus,  # as torch has found, and not as Ray would
                             object_store_memory=min(2**31, hardware.memory() // 8),
                             **_QUIET,
                         )
@@ -140,18 +150,3 @@ def _dashboard_url() -> str | None:
 
     url = get_dashboard_url()
     return f"http://{url}" if url else None
-
-
-def cluster_hardware() -> Hardware:
-    """What the cluster has, or can have if it autoscales."""
-    import ray
-    from ray._private.state import state
-
-    now, most = ray.cluster_resources(), state.get_max_resources_from_cluster_config() or {}
-    cores, gpus = (int(max(now.get(key, 0), most.get(key, 0))) for key in ("CPU", "GPU"))
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    hosts = [node for node in nodes if node.get("GPU")] or nodes
-    memory = max(node.get("memory", 0) + node.get("object_store_memory", 0) for node in hosts)
-    return Hardware(
-        cores, gpus, int(memory), cluster=True, cores_to_come=cores - int(now.get("CPU", 0))
-    )

@@ -1,18 +1,20 @@
-"""The line in a role's log that the Ray dashboard shows."""
+"""What a role writes to its log, which the Ray dashboard shows."""
 
 import sys
 import time
 
-from qfleet.fleet.base import WORK, Kind, Reported
+from qfleet.fleet.base import WORK, Launch, Reported
 from qfleet.status_view import figure
 
 _SECONDS = 10
 
 
 class RoleLog:
-    def __init__(self, kind: Kind) -> None:
-        self._work = WORK[kind]
+    def __init__(self, launch: Launch) -> None:
+        self._work = WORK[launch.kind]
         self._last: Reported | None = None
+        if launch.restart:
+            _write(launch.restart.message)
 
     def note(self, now: Reported) -> None:
         last = self._last
@@ -24,7 +26,17 @@ class RoleLog:
             span = now.seconds - last.seconds
             work = now.report.counters[self._work] - last.report.counters[self._work]
             waited = sum(now.waits.values()) - sum(last.waits.values())
-            parts.insert(0, f"{work / span:,.0f} {self._work}/s, waiting {waited / span:.0%}")
-        # The dashboard opens on stderr.
-        print(time.strftime("%H:%M:%S"), ", ".join(parts), file=sys.stderr, flush=True)
+            rate = f"{work / span:,.0f} {self._work.replace('_', ' ')}/s"
+            parts.insert(0, f"{rate}, waiting {waited / span:.0%}")
+        _write(", ".join(parts))
         self._last = now
+
+
+def readable(text: str) -> str:
+    """The dashboard's log viewer takes whatever follows a percent sign for a comment."""
+    return text.replace("%", " percent")
+
+
+def _write(text: str) -> None:
+    # The dashboard opens on stderr.
+    print(time.strftime("%H:%M:%S"), readable(text), file=sys.stderr, flush=True)

@@ -10,6 +10,7 @@ from qfleet_core.errors import QfleetError
 
 MAX_BYTES = 2**18
 SUFFIXES = (".yaml", ".yml")
+_NULLS = ("~", "null", "Null", "NULL", "")
 
 
 class _Loader(yaml.SafeLoader):
@@ -40,7 +41,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 for _kind, _pattern in {
-    "null": r"~|null|Null|NULL|",
+    "null": "|".join(_NULLS),
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?\d[\d_]{0,99}",
     "float": r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)([eE][-+]?\d+)?|[-+]?\.inf",
@@ -92,7 +93,8 @@ def assignments(pairs: list[str]) -> dict[str, Any]:
             place, name = settings, normal_key(key)
         if not isinstance(place, dict) or name in place:
             raise QfleetError(f"{key} is set twice.")
-        place[name] = text if name in ("out", "address") else _parse(text, key)
+        verbatim = not dot and (name == "out" or (name == "address" and text not in _NULLS))
+        place[name] = text if verbatim else _parse(text, key)
     return settings
 
 

@@ -5,11 +5,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from qfleet.planning import footprint, presets, record, rules
-from qfleet.planning.hardware import Hardware, learner_threads
+from qfleet.planning import footprint, presets, record, rules, sizing
+from qfleet.planning.hardware import Hardware
 from qfleet_actors.envs import catalog
 from qfleet_core import imports
-from qfleet_core.config import MAX_ACTORS, NETWORKS, Config
+from qfleet_core.config import NETWORKS, Config
 from qfleet_core.errors import QfleetError, did_you_mean
 from qfleet_core.spec import Spec
 
@@ -22,7 +22,6 @@ class Plan:
     spec: Spec
     recorded: dict[str, Any]  # for config.yaml: it repeats the run on any hardware
     actors: int  # to start with
-    max_actors: int  # that `auto` may grow to, or a cluster can hold
     hardware: Hardware
 
 
@@ -41,7 +40,7 @@ def make_plan(asked: Config, hardware: Hardware, inherited: Collection[str] = ()
     values |= _beneath(asked, preset, spec, game.rom if game else None, env.reward_threshold)
     config = Config(**values | given)
     if "shards" not in given:
-        config = config.replace(shards=_shards_for(config, device, hardware))
+        config = config.replace(shards=sizing.shards(config, device, hardware))
     if config.seed is None:
         config = config.replace(seed=secrets.randbelow(2**31))
     rules.check(config, [key for key in asked.given() if key not in inherited], bool(game))
@@ -50,9 +49,10 @@ def make_plan(asked: Config, hardware: Hardware, inherited: Collection[str] = ()
     config = config.replace(**code, **(rules.NO_REPLAY if config.replay == "off" else {}))
     _check_network(config, spec)
     config = config.replace(device=device)
-    actors, max_actors = _count_actors(config, spec, hardware)
-    footprint.check_memory(config, spec, hardware.memory)
-    return Plan(config, spec, recorded, actors, max_actors, hardware)
+    actors = sizing.first_actors(config, spec, hardware)
+    if hardware.memory:
+        footprint.check_memory(config, spec, hardware.memory)
+    return Plan(config, spec, recorded, actors, hardware)
 
 
 def load_code(config: Config, keys: Collection[str] = record.CODE) -> dict[str, Any]:
@@ -130,38 +130,10 @@ def _check_network(config: Config, spec: Spec) -> None:
         raise QfleetError(f"The network fails on floats of shape [{shape}]: {error}") from error
 
 
-def _shards_for(config: Config, device: str, hardware: Hardware) -> int:
-    """One shard cannot serve as many samples as a GPU takes in large batches."""
-    on_gpu = device == "cuda" and not config.in_process
-    return min(4, max(1, hardware.cores // 4)) if on_gpu and config.batch_size >= 256 else 1
-
-
 def _device_for(config: Config, hardware: Hardware) -> str:
-    if config.device == "cuda" and not hardware.gpus:
-        where = "the cluster has 0 GPUs" if hardware.cluster else "torch finds no GPU here"
-        raise QfleetError(f"device is cuda, but {where}.")
-    return "cuda" if hardware.gpus and config.device != "cpu" else "cpu"
-
-
-def _count_actors(config: Config, spec: Spec, hardware: Hardware) -> tuple[int, int]:
-    """Those to start with, and the most there may be."""
-    device = config.device
-    if config.actors != "auto":
-        _check_fleet_size(config.actors, hardware)
-        return config.actors, config.actors
-    if config.in_process:
-        return 1, 1
-    # A GPU learner's threads only decode, and are idle most of the time.
-    threads = min(learner_threads(config, spec, hardware.cores), 3 if device == "cuda" else 8)
-    spare = min(MAX_ACTORS, max(1, hardware.cores - threads))
-    at_hand = min(spare, max(1, hardware.cores - hardware.cores_to_come - threads))
-    if config.samples_per_insert == "off":  # no one ever waits, so there is nothing to steer by
-        return at_hand, at_hand
-    return 1 if spec.kind == "vector" or device == "cpu" else min(at_hand, 8), spare
-
-
-def _check_fleet_size(actors: int, hardware: Hardware) -> None:
-    if hardware.cluster and actors > hardware.cores:
-        raise QfleetError(
-            f"{actors} actors need {actors} CPUs, and the cluster has at most {hardware.cores}."
-        )
+    if config.device != "cuda":
+        return "cuda" if hardware.gpu and config.device == "auto" else "cpu"
+    if hardware.gpu_problem or not (hardware.gpu or hardware.autoscaling):
+        missing = "the cluster has 0 GPUs" if hardware.cluster else "torch finds no GPU here"
+        raise QfleetError(f"device is cuda, but {hardware.gpu_problem or missing}.")
+    return "cuda"

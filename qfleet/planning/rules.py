@@ -9,6 +9,7 @@ BUDGET = ("steps", "episodes", "time", "until_score")
 PLACEMENT = (
     *("actors", "shards", "device", "address", "in_process", "dashboard", "learner_threads"),
     *("precision", "actor_precision", "checkpoint_every", "keep_checkpoints", "eval_share"),
+    "hang_timeout",
 )
 _FLEET = ("envs_per_actor", "actors", "shards")
 _ATARI_ONLY = ("protocol", "frame_skip", "noop_max", "clip_rewards", "life_loss_terminal")
@@ -47,7 +48,7 @@ _NEEDS: tuple[tuple[tuple[str, ...], str, Callable[[Config], bool]], ...] = (
         "exploration is linear",
         lambda c: c.exploration == "linear",
     ),
-    (("address", "dashboard"), "in_process is off", lambda c: not c.in_process),
+    (("address", "dashboard", "hang_timeout"), "in_process is off", lambda c: not c.in_process),
     (("until_score",), "eval_share is above 0", lambda c: c.eval_share > 0),
 )
 

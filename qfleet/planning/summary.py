@@ -2,7 +2,7 @@
 
 import math
 
-from qfleet.planning import config_file, footprint, hardware, rules
+from qfleet.planning import config_file, footprint, hardware, rules, sizing
 from qfleet.planning.plan import Plan
 from qfleet.status_view import count
 
@@ -20,14 +20,20 @@ def headline(plan: Plan) -> str:
     }
     until = " or ".join(budget[key] for key in rules.BUDGET if getattr(config, key) is not None)
     envs = count(config.envs_per_actor, "environment")
-    growing = f" (up to {plan.max_actors})" if plan.max_actors > plan.actors else ""
+    most = sizing.auto_limit(config, plan.spec, plan.hardware) if config.actors == "auto" else 0
+    growing = " (more as needed)" if plan.hardware.autoscaling else f" (up to {most})"
     return (
         f"Training {recorded['env']} with the {config.preset} preset and seed {config.seed}, "
         f"until {until or 'it is stopped'}.\n"
-        f"{count(plan.actors, 'actor')}{growing} with {envs} each, "
+        f"{count(plan.actors, 'actor')}{growing * (most > plan.actors)} with {envs} each, "
         f"{count(config.shards, 'shard')} and a learner on {config.device}, "
         f"{'in this process' if config.in_process else 'on Ray'}."
     )
+
+
+def warnings(plan: Plan) -> list[str]:
+    problem = plan.hardware.gpu_problem
+    return [f"The learner runs on the CPU, because {problem}."] if problem else []
 
 
 def dry_run(plan: Plan) -> str:
@@ -44,13 +50,15 @@ def dry_run(plan: Plan) -> str:
     checkpoints = weights * (4 * config.keep_checkpoints + 2)  # online, target and two moments
     # A sample carries its frames from their key frame on: on average half a key interval more.
     frames = spec.stack + config.n_step + (8 if spec.frame_bytes > 64 else 0)
+    memory = _size(plan.hardware.memory) if plan.hardware.memory else "a node yet to come"
+    to_come = " and what the autoscaler brings" * plan.hardware.autoscaling
     rows = {
         "roles": f"1 learner, {count(config.shards, 'shard')}, {count(plan.actors, 'actor')}, "
         f"{count(evaluators, 'evaluator')}",
         "cores": f"{plan.actors} for actors and {threads} for the learner, of "
-        f"{plan.hardware.cores}; shards and evaluation take what is left",
+        f"{plan.hardware.cores}{to_come}; shards and evaluation take what is left",
         "memory": f"{_size(replay)} of replay ({each:,.0f} bytes a transition in random play) and "
-        f"about {_size(processes)} for processes, of {_size(plan.hardware.memory)}",
+        f"about {_size(processes)} for processes, of {memory}",
         "disk": f"{_size(replay * config.save_replay * 17 / 16)} of replay and about "
         f"{_size(checkpoints)} of checkpoints",
         "bandwidth": f"{_size(1000 * each)} into the replay for 1,000 steps, about "
@@ -58,7 +66,8 @@ def dry_run(plan: Plan) -> str:
         "a broadcast",
     }
     table = "\n".join(f"{name:<11}{text}" for name, text in rows.items())
-    return f"{headline(plan)}\n\n{table}\n\n{config_file.dump(plan.recorded)}"
+    opening = "\n".join([headline(plan), *warnings(plan)])
+    return f"{opening}\n\n{table}\n\n{config_file.dump(plan.recorded)}"
 
 
 def _weight_bytes(plan: Plan) -> int:

@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from qfleet_core.files import write_atomically, writing
+from qfleet_core.heartbeat import beat
 from qfleet_core.spec import Spec
 from qfleet_replay.chunks import (
     chunk_path,
@@ -45,6 +46,7 @@ class Journal:
             folder.mkdir(parents=True, exist_ok=True)
         for path in sorted(folder.glob("*.segments")):
             self._restore(path, spec)
+            beat()
         self._drop_evicted()
 
     def append(self, message: Insert) -> None:

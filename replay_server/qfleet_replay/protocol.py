@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
+from qfleet_core.config import Config
 from qfleet_core.segment import ROW, Segment
 from qfleet_core.spec import Spec
 
-MAX_MESSAGE_BYTES = 2**28
+MAX_MESSAGE_BYTES = 2**28  # to a shard, unless one step of an actor takes more
 MAX_SAMPLE = 2**16
 
 
@@ -23,7 +24,7 @@ class Insert(NamedTuple):
     ticket: int
     segment: Segment
     priorities: np.ndarray | None
-    last: bool  # answer at once: no more will follow
+    last: bool  # answer at once: the actor is about to leave
 
 
 class Remind(NamedTuple):
@@ -37,15 +38,19 @@ class Ack(NamedTuple):
 
 
 class Release(NamedTuple):
-    """Learner to shard: acknowledge inserts up to this count; send a Level when there are more."""
+    """Learner to shard: acknowledge inserts below this count, and send a Level on reaching it.
 
-    inserts: int
+    0 asks for a Level at once, and changes nothing.
+    """
+
+    limit: int
 
 
 class Level(NamedTuple):
     inserts: int  # ever
     size: int
     mass: float
+    queued: int = 0  # segments that wait for a Release to be stored
 
 
 class Sample(NamedTuple):
@@ -96,8 +101,6 @@ def pack(message: Message) -> Parts:
 def unpack(parts: Parts) -> Message:
     try:
         header, frames = parts
-        if len(header) + len(frames) > MAX_MESSAGE_BYTES:
-            raise ValueError("too large")
         name, *values = msgpack.unpackb(header, max_array_len=16, max_map_len=0)
         kind = _KINDS[name]
         fields = zip(kind.__annotations__.items(), values, strict=True)
@@ -114,6 +117,16 @@ def _read(name: str, type_: Any, value: Any, frames: bytes | memoryview) -> Any:
     if not isinstance(value, type_):
         raise TypeError(f"{name} is a {type(value).__name__}")
     return value
+
+
+def insert_bytes(config: Config, spec: Spec, steps: int) -> int:
+    """The most that an actor's segment can take, if each step also starts an episode."""
+    frames = 2 * (steps + config.n_step) + spec.stack
+    return config.envs_per_actor * frames * (spec.frame_bytes + 32)
+
+
+def max_request_bytes(config: Config, spec: Spec) -> int:
+    return max(MAX_MESSAGE_BYTES, insert_bytes(config, spec, 1))
 
 
 def check_insert(message: Insert, spec: Spec) -> None:

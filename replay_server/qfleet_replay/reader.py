@@ -1,5 +1,6 @@
 """The learner's side of the replay: draws that span the shards, ordered ahead of their use."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,6 @@ from qfleet_replay.transport import Links
 
 _REPEAT_SECONDS = 2.0  # a broken link loses messages
 _ORDER_SECONDS = 10.0
-_UNKNOWN = -1  # no shard has this count, so each answers at once
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Reader:
         self._rng = rng
         self._levels = [Level(0, 0, 0.0)] * shards
         self._unheard = set(range(shards))
-        self._released: dict[int, tuple[int, float]] = {}  # shard -> insert count, when
+        self._released: dict[int, tuple[int, float]] = {}  # shard -> limit, when
         self._orders: dict[int, _Order] = {}
         self._ticket = 0
 
@@ -47,6 +47,11 @@ class Reader:
     @property
     def size(self) -> int:
         return sum(level.size for level in self._levels)
+
+    @property
+    def queued(self) -> bool:
+        """Whether the shards hold segments that wait for a release."""
+        return any(level.queued for level in self._levels)
 
     @property
     def on_order(self) -> int:
@@ -69,7 +74,7 @@ class Reader:
     def poll(self) -> None:
         """Take in what the shards have sent."""
         for shard in self._unheard:
-            self._release(shard, _UNKNOWN)
+            self._release(shard, 0)
         while received := self._links.receive():
             shard, message = received
             if isinstance(message, Level):
@@ -78,17 +83,18 @@ class Reader:
             elif isinstance(message, Drawn) and message.ticket in self._orders:
                 self._orders[message.ticket].parts[shard] = message
 
-    def release(self) -> None:
-        """Let the actors go on whose segments we know of, and ask to hear of the next."""
+    def release(self, inserts: float = 1) -> None:
+        """Let the actors go on, and ask to hear when about this many more inserts have come."""
+        share = max(1, math.ceil(inserts / len(self._levels)))
         for shard, level in enumerate(self._levels):
             if shard not in self._unheard:
-                self._release(shard, level.inserts)
+                self._release(shard, level.inserts + (1 if level.queued else share))
 
-    def _release(self, shard: int, inserts: int) -> None:
+    def _release(self, shard: int, limit: int) -> None:
         last, when = self._released.get(shard, (None, 0.0))
-        if inserts != last or time.monotonic() - when > _REPEAT_SECONDS:
-            self._links.send(shard, Release(inserts))
-            self._released[shard] = (inserts, time.monotonic())
+        if limit != last or time.monotonic() - when > _REPEAT_SECONDS:
+            self._links.send(shard, Release(limit))
+            self._released[shard] = (limit, time.monotonic())
 
     def order(self, size: int) -> None:
         """Each place in the draw picks a shard by its last known mass."""

@@ -1,4 +1,4 @@
-"""A replay shard: answers messages from one table, and holds actors back for the learner."""
+"""A replay shard: answers messages from one table."""
 
 import math
 import secrets
@@ -13,12 +13,14 @@ from qfleet_core.errors import QfleetError
 from qfleet_core.roles import Directive, Report
 from qfleet_core.spec import Spec
 from qfleet_replay import protocol
+from qfleet_replay.gate import Gate
 from qfleet_replay.journal import Journal
 from qfleet_replay.protocol import Ack, Drawn, Insert, Level, Release, Remind, Reprioritize, Sample
 from qfleet_replay.table import Table
 from qfleet_replay.transport import Port
 
 _SAVE_PRIORITIES_SECONDS = 10
+_WINDOW_SAMPLES = 8192  # what the learner may owe, over all shards: a few draws
 
 
 class Shard:
@@ -44,16 +46,23 @@ class Shard:
         self._saved_at = time.monotonic()
         self._epoch = secrets.randbits(62)
         self._inserts_before = inserts
-        self._paced = config.samples_per_insert != "off"
-        self._held: dict[Hashable, tuple[int, int]] = {}  # actor -> insert count, ticket
-        self._watcher: Hashable | None = None
+        ratio = config.samples_per_insert
+        self._gate = (
+            Gate(math.inf, 0)
+            if ratio == "off"
+            else Gate(inserts, _WINDOW_SAMPLES / ratio / config.shards)
+        )
+        self._watch: tuple[Hashable, int] | None = None  # the learner, and the count it waits for
         self._counters = {"inserts": 0, "served": 0, "late_priorities": 0, "bad_messages": 0}
         self._finish = self._closed = False
 
     @property
+    def _inserts(self) -> int:
+        return self._inserts_before + self._counters["inserts"]
+
+    @property
     def level(self) -> Level:
-        inserts = self._inserts_before + self._counters["inserts"]
-        return Level(inserts, len(self.table.store), self.table.mass)
+        return Level(self._inserts, len(self.table.store), self.table.mass, len(self._gate.queue))
 
     def direct(self, directive: Directive) -> None:
         self._finish = directive.finish
@@ -70,19 +79,28 @@ class Shard:
         except ValueError:
             self._counters["bad_messages"] += 1
             return None
-        if self._finish:
+        if self._finish and not self._closed:
+            self._gate.set_limit(math.inf)  # what is still queued is kept too
+            self._move_on()
             self.close()
         return "requests"
 
     def _handle(self, sender: Hashable, message: protocol.Message) -> None:
         match message:
             case Insert():
-                self._insert(sender, message)
+                protocol.check_insert(message, self._spec)
+                self._gate.add(sender, message)
+                self._move_on()
+                if message.last:
+                    self._port.send(sender, Ack(message.ticket))
             case Remind(ticket):
-                if sender not in self._held:
+                if not self._gate.holds(sender):
                     self._port.send(sender, Ack(ticket))
-            case Release(inserts):
-                self._release(sender, inserts)
+            case Release(limit):
+                if limit:
+                    self._gate.set_limit(limit)
+                self._watch = sender, limit
+                self._move_on()
             case Sample(ticket, size) if 0 < size <= protocol.MAX_SAMPLE and self.table.mass:
                 self._port.send(sender, self.level)
                 self._port.send(sender, Drawn(ticket, self._epoch, *self.table.sample(size)))
@@ -95,8 +113,17 @@ class Shard:
             case _:
                 raise ValueError("not a request that a shard can answer")
 
-    def _insert(self, actor: Hashable, message: Insert) -> None:
-        protocol.check_insert(message, self._spec)
+    def _move_on(self) -> None:
+        """Store, acknowledge and tell the learner, as far as the gate allows."""
+        for message in self._gate.admit(self._inserts):
+            self._insert(message)
+        for actor, ticket in self._gate.release():
+            self._port.send(actor, Ack(ticket))
+        if self._watch and self._inserts >= self._watch[1]:
+            self._port.send(self._watch[0], self.level)
+            self._watch = None
+
+    def _insert(self, message: Insert) -> None:
         self.table.insert(message.segment, message.priorities)
         self._counters["inserts"] += len(message.segment)
         if self._journal:
@@ -106,26 +133,6 @@ class Shard:
                 f"A replay shard holds {len(self.table.store):,} transitions in "
                 f"{self.table.nbytes / 1e9:.1f} GB, all the memory it may use. Lower the capacity."
             )
-        if self._paced and not message.last:
-            self._held[actor] = (self.level.inserts, message.ticket)
-        else:
-            self._held.pop(actor, None)
-            self._port.send(actor, Ack(message.ticket))
-        self._tell_watcher()
-
-    def _release(self, learner: Hashable, inserts: int) -> None:
-        for actor, (count, ticket) in list(self._held.items()):
-            if count <= inserts:
-                del self._held[actor]
-                self._port.send(actor, Ack(ticket))
-        self._watcher = learner
-        if self.level.inserts != inserts:
-            self._tell_watcher()
-
-    def _tell_watcher(self) -> None:
-        if self._watcher is not None:
-            self._port.send(self._watcher, self.level)
-            self._watcher = None
 
     def wait(self, seconds: float) -> None:
         if self._closed:

@@ -5,6 +5,7 @@ nodes, CURVE encrypts the traffic, and a ZAP handler lets in only the run's own 
 """
 
 import contextlib
+import resource
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from pathlib import Path
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
+from qfleet_core.config import MAX_ACTORS
 from qfleet_replay import protocol
 from qfleet_replay.protocol import Message
 
@@ -39,17 +41,21 @@ class Keys:
         return secrets.compare_digest(key, self.client[0])
 
 
-class SocketPort:
+class Server:
+    """A ROUTER that listens in `folder`, and also on `host` for clients that have the keys."""
+
     def __init__(
-        self, folder: Path, node: str = "", host: str | None = None, keys: Keys | None = None
+        self, folder: Path, node: str, host: str | None, keys: Keys | None, max_bytes: int = -1
     ) -> None:
-        """Listens in `folder`, and also on `host` for clients that have the keys."""
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each client is one
         self._context = zmq.Context()
-        self._socket = _socket(self._context, zmq.ROUTER)
-        # Larger messages up to this are read and counted; past it the sender is cut off.
-        self._socket.maxmsgsize = 2 * protocol.MAX_MESSAGE_BYTES
+        self.socket = _socket(self._context, zmq.ROUTER)
+        self.socket.router_handover = True
+        self.socket.backlog = MAX_ACTORS
+        self.socket.maxmsgsize = max_bytes
         self._path = folder / secrets.token_hex(4)
-        self._socket.bind(f"ipc://{self._path}")
+        self.socket.bind(f"ipc://{self._path}")
         self._authenticator = tcp = None
         if host:
             assert keys, "a socket that other machines can reach is never open to all"
@@ -57,30 +63,66 @@ class SocketPort:
             self._authenticator.start()
             self._authenticator.configure_curve_callback(credentials_provider=keys)
             # Security options hold for the binds that follow them.
-            self._socket.curve_publickey, self._socket.curve_secretkey = keys.server
-            self._socket.curve_server = True
-            self._socket.bind(f"tcp://{host}:*")
-            tcp = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+            self.socket.curve_publickey, self.socket.curve_secretkey = keys.server
+            self.socket.curve_server = True
+            self.socket.ipv6 = ":" in host
+            self.socket.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
+            tcp = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self.address = Address(node, f"ipc://{self._path}", tcp)
-
-    def receive(self) -> tuple[bytes, Message] | None:
-        try:
-            sender, *parts = self._socket.recv_multipart(zmq.NOBLOCK)
-        except zmq.Again:
-            return None
-        return sender, protocol.unpack(parts)
-
-    def send(self, client: bytes, message: Message) -> None:
-        self._socket.send_multipart([client, *protocol.pack(message)], copy=False)
-
-    def wait(self, seconds: float) -> None:
-        self._socket.poll(round(seconds * 1000))
 
     def close(self) -> None:
         if self._authenticator:
             self._authenticator.stop()
         self._context.destroy()
         self._path.unlink(missing_ok=True)
+
+
+def connect(
+    context: zmq.Context, address: Address, node: str, keys: Keys | None, name: bytes
+) -> zmq.Socket:
+    """A DEALER. The server still knows it by its name after a broken connection."""
+    socket = _socket(context, zmq.DEALER)
+    socket.routing_id = name
+    if address.node == node:
+        socket.connect(address.ipc)
+    else:
+        assert keys and address.tcp
+        socket.curve_serverkey = keys.server[0]
+        socket.curve_publickey, socket.curve_secretkey = keys.client
+        # Notice a peer that vanished without closing the connection.
+        socket.heartbeat_ivl, socket.heartbeat_timeout = _HEARTBEAT_MS, 6 * _HEARTBEAT_MS
+        socket.ipv6 = "[" in address.tcp
+        socket.connect(address.tcp)
+    return socket
+
+
+class SocketPort(Server):
+    def __init__(
+        self,
+        folder: Path,
+        node: str = "",
+        host: str | None = None,
+        keys: Keys | None = None,
+        max_bytes: int = protocol.MAX_MESSAGE_BYTES,
+    ) -> None:
+        # Larger messages up to twice this are read and counted; past that the sender is cut off.
+        super().__init__(folder, node, host, keys, 2 * max_bytes)
+        self._max_bytes = max_bytes
+
+    def receive(self) -> tuple[bytes, Message] | None:
+        try:
+            sender, *parts = self.socket.recv_multipart(zmq.NOBLOCK)
+        except zmq.Again:
+            return None
+        if sum(map(len, parts)) > self._max_bytes:
+            raise protocol.Malformed("too large")
+        return sender, protocol.unpack(parts)
+
+    def send(self, client: bytes, message: Message) -> None:
+        self.socket.send_multipart([client, *protocol.pack(message)], copy=False)
+
+    def wait(self, seconds: float) -> None:
+        self.socket.poll(round(seconds * 1000))
 
 
 class SocketLinks:
@@ -100,24 +142,10 @@ class SocketLinks:
                 old.close()
             self._addresses[shard] = address = addresses[shard]
             if address:
-                self._sockets[shard] = self._open(address)
+                name = secrets.token_hex(8).encode()
+                self._sockets[shard] = connect(self._context, address, self._node, self._keys, name)
                 self._poller.register(self._sockets[shard], zmq.POLLIN)
         return moved
-
-    def _open(self, address: Address) -> zmq.Socket:
-        socket = _socket(self._context, zmq.DEALER)
-        # A lasting name, so that the shard still knows us after a broken connection.
-        socket.routing_id = secrets.token_hex(8).encode()
-        if address.node == self._node:
-            socket.connect(address.ipc)
-        else:
-            assert self._keys and address.tcp
-            socket.curve_serverkey = self._keys.server[0]
-            socket.curve_publickey, socket.curve_secretkey = self._keys.client
-            # Notice a peer that vanished without closing the connection.
-            socket.heartbeat_ivl, socket.heartbeat_timeout = _HEARTBEAT_MS, 6 * _HEARTBEAT_MS
-            socket.connect(address.tcp)
-        return socket
 
     def send(self, shard: int, message: Message) -> None:
         if socket := self._sockets.get(shard):
@@ -144,6 +172,4 @@ def _socket(context: zmq.Context, kind: int) -> zmq.Socket:
     socket = context.socket(kind)
     socket.linger = 0
     socket.hwm = _QUEUED_MESSAGES
-    if kind == zmq.ROUTER:
-        socket.router_handover = True
     return socket

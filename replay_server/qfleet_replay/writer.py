@@ -21,7 +21,7 @@ class Writer:
         self._live: list[int] = []
         self._ticket = first_shard
         self._owing: int | None = None  # the shard that has not acknowledged yet
-        self._asked_at = 0.0
+        self._sent_at = self._remind_at = 0.0
 
     def connect(self, addresses: Sequence[Any]) -> None:
         if self._owing in self._links.connect(addresses):
@@ -35,9 +35,10 @@ class Writer:
         while self._owing is not None and (received := self._links.receive()):
             if received == (self._owing, Ack(self._ticket)):
                 self._owing = None
-        if self._owing is not None and time.monotonic() - self._asked_at > _REMIND_SECONDS:
+        if self._owing is not None and (now := time.monotonic()) > self._remind_at:
             self._links.send(self._owing, Remind(self._ticket))  # a broken link loses messages
-            self._asked_at = time.monotonic()
+            # Ever less often, because a large fleet's turns can be far apart.
+            self._remind_at = now + min(15 * _REMIND_SECONDS, now - self._sent_at)
         return self._owing is None
 
     def send(self, segment: Segment, priorities: np.ndarray | None, *, last: bool = False) -> None:
@@ -48,7 +49,8 @@ class Writer:
         if self._owing is None:
             self._owing = self._live[self._ticket % len(self._live)]
         self._links.send(self._owing, Insert(self._ticket, segment, priorities, last))
-        self._asked_at = time.monotonic()
+        self._sent_at = time.monotonic()
+        self._remind_at = self._sent_at + _REMIND_SECONDS
 
     def wait(self, seconds: float) -> None:
         if self.delivered():

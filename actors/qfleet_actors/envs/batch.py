@@ -2,15 +2,19 @@
 
 import numpy as np
 
-from qfleet_actors.envs.base import Outcome
+from qfleet_actors.envs.base import Env, Outcome
 from qfleet_actors.envs.catalog import make_env
 from qfleet_core.config import Config
 from qfleet_core.errors import QfleetError
+from qfleet_core.heartbeat import beat
 
 
 class EnvBatch:
     def __init__(self, config: Config, count: int, rng: np.random.Generator) -> None:
-        self.envs = [make_env(config, int(seed)) for seed in rng.integers(2**31, size=count)]
+        self.envs: list[Env] = []
+        for seed in rng.integers(2**31, size=count).tolist():
+            self.envs.append(make_env(config, seed))
+            beat()
         self.spec = self.envs[0].spec
         self.observations = np.zeros((count, *self.spec.shape), self.spec.dtype)
         self.scores = [0.0] * count  # of the episodes under way
@@ -19,11 +23,13 @@ class EnvBatch:
         """Start an episode. Its first frame fills the whole stack."""
         self.observations[i] = frame = self.envs[i].reset()
         self.scores[i] = 0.0
+        beat()
         return frame
 
     def step(self, i: int, action: int) -> Outcome:
         outcome = self.envs[i].step(action)
         self.scores[i] += outcome.score
+        beat()
         if self.spec.stack > 1:
             stack = self.observations[i].reshape(-1)  # NumPy shifts a flat array in place
             stack[: -outcome.frame.size] = stack[outcome.frame.size :]
