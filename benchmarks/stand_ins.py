@@ -3,6 +3,7 @@
 A stand-in has an actor's links, credit and reports, but sends one recorded segment over and over.
 """
 
+import contextlib
 import os
 import resource
 import tempfile
@@ -148,10 +149,11 @@ def _host(pipe: Connection, driver: sockets.Address, segment: Segment) -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     everyone: list[_StandIn] = []
-    while True:
-        while pipe.poll():
-            everyone.append(_StandIn(*pipe.recv(), driver, segment))
-        for stand_in in everyone:
-            if not stand_in.done:
-                stand_in.turn()
-        time.sleep(0.25)
+    with contextlib.suppress(EOFError):  # the driver has ended
+        while True:
+            while pipe.poll():
+                everyone.append(_StandIn(*pipe.recv(), driver, segment))
+            for stand_in in everyone:
+                if not stand_in.done:
+                    stand_in.turn()
+            time.sleep(0.25)
