@@ -65,6 +65,7 @@ def test_a_cluster_trains_through_a_partition_and_the_loss_of_a_node(tmp_path):
             assert role_in(live.run.status(), remote)["rate"] == 0
             network.mend(small)
             before = live.until(lambda s: role_in(s, remote)["rate"] > 0)
+            assert before["restarts"] == 0
 
             large.kill()
             live.until(
