@@ -83,7 +83,7 @@ class Run:
             for line in file:
                 with contextlib.suppress(ValueError):
                     records.append(json.loads(line))
-        return records
+        return [record for record in records if isinstance(record, dict)]
 
     def stop(self, timeout: float = 120) -> None:
         """End a live run with a checkpoint, and wait for that. Otherwise do nothing.

@@ -27,11 +27,9 @@ class History:
     @property
     def stale_score_step(self) -> int | None:
         """The step that its evaluation score is from, unless that is of its final weights."""
-        last = next((r for r in reversed(self.records) if r.get("kind") == "eval"), None)
-        if last is None or not is_number(self.status.get("eval_score")):
-            return None
-        final = self.status.get("solved") or last.get("updates") == self.status.get("updates")
-        return None if final else int(last["steps"])
+        status = self.status
+        older = is_number(status.get("eval_score")) and not status["eval_is_final"]
+        return status["eval_at_steps"] if older else None
 
     def rate(self, counter: str) -> float | None:
         """The mean of the rates that its status showed, over the time in which `counter` grew."""
@@ -63,6 +61,7 @@ def _read(run: Run, name: str) -> History:
         status = {"state": "unknown", "reason": str(error)}
     env = str(settings.get("env"))
     game = find_game(env)
-    records = [record for record in run.metrics() if isinstance(record, dict)]
     env = game.rom if game else env
-    return History(name, run.path, env, bool(game), settings, about["versions"], status, records)
+    return History(
+        name, run.path, env, bool(game), settings, about["versions"], status, run.metrics()
+    )
