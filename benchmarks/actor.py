@@ -11,9 +11,9 @@ from benchmarks import rig
 from benchmarks.options import Options
 from qfleet_actors.actor import Actor
 from qfleet_actors.envs.atari import Atari
-from qfleet_core.config import Config
-from qfleet_core.network import QNetwork
+from qfleet_core.agent.network import QNetwork
 from qfleet_core.roles import Directive
+from qfleet_core.settings.config import Config
 from qfleet_replay.sockets import SocketLinks
 from qfleet_replay.writer import Writer
 

@@ -23,15 +23,15 @@ BATCH = 512
 
 def measure(options: Options) -> dict:
     plan = rig.apex("seaquest")
-    device, recording = plan.config.device, rig.record(plan)
+    device, played = plan.config.device, rig.random_play(plan)
     threads = hardware.learner_threads(plan.config, plan.spec, plan.hardware.cores)
     plan = dataclasses.replace(plan, config=plan.config.replace(learner_threads=threads))
     torch.set_num_threads(threads if device == "cpu" else 1)
-    rates = {"qfleet": qfleet_rate(plan, recording, options.seconds)}
+    rates = {"qfleet": qfleet_rate(plan, played, options.seconds)}
     if options.peers:
         torch.set_num_threads(threads)
         for name, where in (("eager", "cpu"), ("eager_with_frames_on_the_device", device)):
-            rates[name] = _per_second(_eager_loop(plan, recording, where), options.seconds)
+            rates[name] = _per_second(_eager_loop(plan, played, where), options.seconds)
     return {
         "device": torch.cuda.get_device_name() if device == "cuda" else "cpu",
         "samples_per_second": rates,
@@ -39,9 +39,9 @@ def measure(options: Options) -> dict:
     }
 
 
-def qfleet_rate(plan: Plan, recording: rig.Recording, seconds: float) -> float:
+def qfleet_rate(plan: Plan, played: rig.RandomPlay, seconds: float) -> float:
     with rig.shards(plan) as servers:
-        rig.fill(servers, recording, plan.config.capacity)
+        rig.fill(servers, played, plan.config.capacity)
         reader = Reader(SocketLinks(), len(servers), np.random.default_rng(0))
         learner = Learner(plan.config, plan.spec, reader, publish=lambda weights: None)
         learner.direct(Directive(shards=tuple(server.address for server in servers)))
@@ -68,7 +68,7 @@ def _per_second(work: Callable[[], int], seconds: float) -> float:
     return samples / (time.monotonic() - started)
 
 
-def _eager_loop(plan: Plan, recording: rig.Recording, where: str) -> Callable[[], int]:
+def _eager_loop(plan: Plan, played: rig.RandomPlay, where: str) -> Callable[[], int]:
     """The same update as people write it, from uncompressed frames and with no priority tree."""
     device, actions = plan.config.device, plan.spec.actions
     torch.backends.cudnn.benchmark = True
@@ -79,7 +79,7 @@ def _eager_loop(plan: Plan, recording: rig.Recording, where: str) -> Callable[[]
     ).to(device)
     target = copy.deepcopy(online)
     optimizer = torch.optim.RMSprop(online.parameters(), 6.25e-5, 0.95, 1.5e-7, centered=True)
-    data = {name: torch.from_numpy(array).to(where) for name, array in recording.arrays.items()}
+    data = {name: torch.from_numpy(array).to(where) for name, array in played.arrays.items()}
     window = torch.arange(7, device=where)
 
     def q(network: nn.Module, frames: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from benchmarks import rig
 from benchmarks.options import Options
 from benchmarks.peers import meter
 from qfleet.planning.plan import Plan
-from qfleet_learner.feed import Feed
+from qfleet_learner.prefetcher import Prefetcher
 from qfleet_replay.reader import Reader
 from qfleet_replay.sockets import SocketLinks
 
@@ -22,45 +22,45 @@ def measure(options: Options) -> dict:
     # Everyone gets one core. Across two, Reverb's threads lose time in waking each other.
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     plan = rig.apex("seaquest", device="cpu")
-    recording = rig.record(plan, steps=8192)
-    figures: dict = _fill_and_sample(plan, recording, options.seconds)
+    played = rig.random_play(plan, steps=8192)
+    figures: dict = _fill_and_sample(plan, played, options.seconds)
     large = rig.apex("seaquest", device="cpu", capacity=10 * TRANSITIONS)
-    figures["at_2M_transitions"] = _fill_and_sample(large, recording, options.seconds)
+    figures["at_2M_transitions"] = _fill_and_sample(large, played, options.seconds)
     memory = {}
     for game in rig.GAMES:
         small = rig.apex(game, capacity=TRANSITIONS // 2, save_replay=False, shards=1)
         with rig.shards(small) as servers:
-            memory[game] = _fill(small, servers, rig.record(small))
+            memory[game] = _fill(small, servers, rig.random_play(small))
     figures["bytes_per_transition_by_game"] = memory | {"mean": fmean(memory.values())}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "seaquest.npz")
-        np.savez(path, allow_pickle=False, **recording.arrays)
+        np.savez(path, allow_pickle=False, **played.arrays)
         for peer in ("reverb", "cpprb"):
-            if theirs := options.peer(peer, "replay", recording=path, transitions=TRANSITIONS):
+            if theirs := options.peer(peer, "replay", played=path, transitions=TRANSITIONS):
                 ratios = {f"qfleet_over_it_in_{key}": figures[key] / theirs[key] for key in theirs}
                 figures[peer] = theirs | ratios
     return figures
 
 
-def _fill(plan: Plan, servers: list[rig.ShardProcess], recording: rig.Recording) -> float:
+def _fill(plan: Plan, servers: list[rig.ShardProcess], played: rig.RandomPlay) -> float:
     """Returns the growth of the shard's resident memory for each transition."""
-    first = rig.fill(servers, recording, 1)  # loads the compiled code
+    first = rig.fill(servers, played, 1)  # loads the compiled code
     before = meter.resident_bytes(servers[0].pid)
-    sent = rig.fill(servers, recording, plan.config.capacity - 2 * first)
+    sent = rig.fill(servers, played, plan.config.capacity - 2 * first)
     return (meter.resident_bytes(servers[0].pid) - before) / sent
 
 
-def _fill_and_sample(plan: Plan, recording: rig.Recording, seconds: float) -> dict[str, float]:
+def _fill_and_sample(plan: Plan, played: rig.RandomPlay, seconds: float) -> dict[str, float]:
     config, spec, rng = plan.config, plan.spec, np.random.default_rng(0)
     with rig.shards(plan) as servers:
-        memory = _fill(plan, servers, recording)
+        memory = _fill(plan, servers, played)
         reader = Reader(SocketLinks(), 1, rng)
         reader.connect([servers[0].address])
-        feed = Feed(config, spec, reader)
+        prefetcher = Prefetcher(config, spec, reader)
         observations = np.empty((2, config.batch_size, *spec.shape), spec.dtype)
 
         def sample() -> int:
-            while (draw := feed.next(0)) is None:
+            while (draw := prefetcher.next(0)) is None:
                 reader.wait(1)
             draw.decode(spec, 0, *observations)
             draw.weights(config.beta, config.batch_size)

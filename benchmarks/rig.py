@@ -17,11 +17,11 @@ from qfleet.planning import hardware
 from qfleet.planning.plan import Plan, make_plan
 from qfleet_actors.envs.base import Outcome
 from qfleet_actors.envs.catalog import make_env
-from qfleet_actors.tape import Tape
-from qfleet_core.config import Config
+from qfleet_actors.nstep_buffer import NStepBuffer
+from qfleet_core.data.spec import Spec
+from qfleet_core.data.transitions import Transitions
 from qfleet_core.roles import Role
-from qfleet_core.segment import Segment
-from qfleet_core.spec import Spec
+from qfleet_core.settings.config import Config
 from qfleet_replay.shard import Shard
 from qfleet_replay.sockets import Address, SocketLinks, SocketPort
 from qfleet_replay.writer import Writer
@@ -32,7 +32,7 @@ GAMES = (
 )
 PROCESSES = multiprocessing.get_context("spawn")
 _SEGMENT_STEPS = 64  # as an Atari actor cuts them
-_TAPES = 8
+_BUFFERS = 8
 
 
 def apex(game: str, **settings: Any) -> Plan:
@@ -88,41 +88,41 @@ def shards(plan: Plan) -> Iterator[list[ShardProcess]]:
 
 
 @dataclass(frozen=True)
-class Recording:
+class RandomPlay:
     """Random play, as segments for qfleet and as plain arrays for its peers."""
 
-    segments: list[Segment]
+    segments: list[Transitions]
     arrays: dict[str, np.ndarray]
 
 
-def record(plan: Plan, steps: int = 4096) -> Recording:
+def random_play(plan: Plan, steps: int = 4096) -> RandomPlay:
     config, rng = plan.config, np.random.default_rng(0)
-    env, tape = make_env(config, seed=0), Tape(plan.spec, config.gamma, config.n_step)
+    env, buffer = make_env(config, seed=0), NStepBuffer(plan.spec, config.gamma, config.n_step)
     frame = env.reset()
-    tape.begin(frame)
+    buffer.begin(frame)
     cuts, played = [], []
     while len(cuts) * _SEGMENT_STEPS < steps:
         action = int(rng.integers(plan.spec.actions))
         outcome: Outcome = env.step(action)
         played.append((frame, action, np.float32(outcome.reward), outcome.over))
-        tape.add(action, outcome, 0.0, 0.0)
+        buffer.add(action, outcome, 0.0, 0.0)
         frame = outcome.frame
         if outcome.over:
-            tape.begin(frame := env.reset())
-        if len(tape) == _SEGMENT_STEPS + config.n_step:
-            cuts.append(tape.cut(_SEGMENT_STEPS)[:2])
-    segments = [Segment.join(cuts[i : i + _TAPES]) for i in range(0, len(cuts), _TAPES)]
+            buffer.begin(frame := env.reset())
+        if len(buffer) == _SEGMENT_STEPS + config.n_step:
+            cuts.append(buffer.cut(_SEGMENT_STEPS)[:2])
+    segments = [Transitions.join(cuts[i : i + _BUFFERS]) for i in range(0, len(cuts), _BUFFERS)]
     columns = map(np.array, zip(*played, strict=True))
-    return Recording(
+    return RandomPlay(
         segments, dict(zip(("frames", "actions", "rewards", "ends"), columns, strict=True))
     )
 
 
-def fill(servers: list[ShardProcess], recording: Recording, transitions: int) -> int:
-    """Send the recording over and over. Returns how many transitions went."""
+def fill(servers: list[ShardProcess], played: RandomPlay, transitions: int) -> int:
+    """Send the played over and over. Returns how many transitions went."""
     writer, rng, sent = Writer(SocketLinks()), np.random.default_rng(0), 0
     writer.connect([server.address for server in servers])
-    for segment in itertools.cycle(recording.segments):
+    for segment in itertools.cycle(played.segments):
         writer.send(segment, rng.random(len(segment)))
         sent += len(segment)
         while not writer.delivered():

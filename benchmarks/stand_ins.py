@@ -23,8 +23,8 @@ from benchmarks.training import await_actors, await_update, ratio_over
 from qfleet.fleet import control, ray_fleet
 from qfleet.fleet.base import Launch, News, Pulse, Reported, Started
 from qfleet.planning.plan import Plan
+from qfleet_core.data.transitions import Transitions
 from qfleet_core.roles import Directive, Report
-from qfleet_core.segment import Segment
 from qfleet_replay import sockets
 from qfleet_replay.writer import Writer
 
@@ -80,9 +80,9 @@ class _FleetWithStandIns(ray_fleet.RayFleet):
         self._server = sockets.Server(folder, self._home, None, None)
         self._undo.callback(self._server.close)
         self._stand_ins, self._lines = control.Downlinks(self._server), {}
-        played = rig.record(plan, 512).segments[0]
+        played = rig.random_play(plan, 512).segments[0]
         rows = played.rows[:SEGMENT_STEPS]
-        segment = Segment.join([(rows, played.frames[: rows["stop"].max()])])
+        segment = Transitions.join([(rows, played.frames[: rows["stop"].max()])])
         self._pipes = []
         for _ in range(_PROCESSES):
             ours, theirs = rig.PROCESSES.Pipe()
@@ -116,7 +116,7 @@ class _FleetWithStandIns(ray_fleet.RayFleet):
 
 
 class _StandIn:
-    def __init__(self, launch: Launch, line: bytes, driver: sockets.Address, segment: Segment):
+    def __init__(self, launch: Launch, line: bytes, driver: sockets.Address, segment: Transitions):
         self._name, self._segment = launch.name, segment
         socket = sockets.connect(zmq.Context.instance(), driver, driver.node, None, line)
         self._uplink = control.Uplink(socket)
@@ -145,7 +145,7 @@ class _StandIn:
             self._report_at = now + orders.interval
 
 
-def _host(pipe: Connection, driver: sockets.Address, segment: Segment) -> None:
+def _host(pipe: Connection, driver: sockets.Address, segment: Transitions) -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     everyone: list[_StandIn] = []

@@ -9,14 +9,14 @@ if TYPE_CHECKING:
     from qfleet.api import resume, train
     from qfleet.policy import Policy, load_policy
     from qfleet.run import Run
-    from qfleet_core import td
-    from qfleet_core.config import Config
+    from qfleet_core.agent import td
+    from qfleet_core.settings.config import Config
 
 __all__ = ["Config", "Policy", "QfleetError", "Run", "load_policy", "resume", "td", "train"]
 
 # Imported on first use, so that `qfleet status` does not wait for torch or Ray.
 _HOMES = {
-    "Config": "qfleet_core.config",
+    "Config": "qfleet_core.settings.config",
     "Policy": "qfleet.policy",
     "Run": "qfleet.run",
     "load_policy": "qfleet.policy",
@@ -27,7 +27,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name == "td":
-        return importlib.import_module("qfleet_core.td")
+        return importlib.import_module("qfleet_core.agent.td")
     if name in _HOMES:
         require_supported_system()
         return getattr(importlib.import_module(_HOMES[name]), name)

@@ -14,18 +14,19 @@ from typing import Any
 
 from qfleet.checkpoints import Checkpoints
 from qfleet.coordination.driver import Driver, Past
-from qfleet.coordination.scribe import Listener
+from qfleet.coordination.run_writer import Listener
 from qfleet.fleet import ray_session
-from qfleet.planning import config_file, hardware, record, rules
+from qfleet.planning import hardware, rules, stored_config
 from qfleet.planning.plan import Plan, make_plan
 from qfleet.run import Run
-from qfleet_core.config import Code, Config
 from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically
+from qfleet_core.settings import config_file
+from qfleet_core.settings.config import Code, Config
 
 Target = Code | Config | os.PathLike[str]
 
-_CODE = (*record.CODE, "env_args")
+_CODE = (*stored_config.CODE, "env_args")
 # A cluster's fleet and GPU would not fit the machine on which its run goes on.
 _OFF_THE_CLUSTER = {"address": None, "actors": "auto", "device": "auto"}
 _LIBRARIES = ("qfleet", "torch", "ray", "gymnasium", "ale-py", "numpy")
@@ -46,7 +47,7 @@ def train(
     with _planned(config, inherited) as (plan, cluster), run.claim():
         run.require_unused()
         run.write_about(id=secrets.token_hex(8), spec=dataclasses.asdict(plan.spec), **_versions())
-        _write_config(run, plan.recorded)
+        _write_config(run, plan.stored)
         Driver(plan, run, cluster, started, callback, progress).drive(Past())
     return run
 
@@ -60,21 +61,21 @@ def resume(
 ) -> Run:
     """Go on with a run. A new budget replaces the old one; placement may change too."""
     started, run = time.monotonic(), Run(run)
-    recorded = record.completed(run.settings())
+    stored = stored_config.completed(run.settings())
     changed = Config(env="", **{k: v for k, v in settings.items() if k != "env"}).given()
     for key in changed.keys() - {*rules.BUDGET, *rules.PLACEMENT, *_CODE}:
         raise QfleetError(f"{key} cannot change in a run: only the budget and the placement can.")
     if new_budget := bool(settings.keys() & set(rules.BUDGET)):
-        recorded |= dict.fromkeys(rules.BUDGET)
+        stored |= dict.fromkeys(rules.BUDGET)
     if settings.get("address"):
-        recorded["in_process"] = False
-    if recorded["address"] and (settings.get("in_process") or not settings.get("address", True)):
-        recorded |= _OFF_THE_CLUSTER
-    config = record.restore(recorded | settings, needed=_CODE)
+        stored["in_process"] = False
+    if stored["address"] and (settings.get("in_process") or not settings.get("address", True)):
+        stored |= _OFF_THE_CLUSTER
+    config = stored_config.restore(stored | settings, needed=_CODE)
     with run.claim(), contextlib.ExitStack() as stack:
         past = _past(run)
         _require_budget_left(config, past.status, new_budget)
-        inherited = recorded.keys() - settings.keys()
+        inherited = stored.keys() - settings.keys()
         try:
             plan, cluster = stack.enter_context(_planned(config, inherited))
         except ray_session.NoCluster as error:
@@ -86,7 +87,7 @@ def resume(
             plan, cluster = stack.enter_context(_planned(here, inherited))
         if plan.spec != run.spec():
             raise QfleetError(f"The environment has changed from {run.spec()} to {plan.spec}.")
-        _write_config(run, plan.recorded)
+        _write_config(run, plan.stored)
         Driver(plan, run, cluster, started, callback, progress).drive(past)
     return run
 
@@ -105,7 +106,7 @@ def _layered(target: Target, settings: dict[str, Any]) -> tuple[Config, set[str]
         below = target.given()
     elif isinstance(target, os.PathLike) or str(target).lower().endswith(config_file.SUFFIXES):
         below = config_file.read(Path(str(target)).expanduser())
-        record.restore(below | settings, needed=_CODE)
+        stored_config.restore(below | settings, needed=_CODE)
     else:
         below = {"env": target}
     if isinstance(below.get("env_args"), dict) and isinstance(settings.get("env_args"), dict):
@@ -138,8 +139,8 @@ def _versions() -> dict[str, Any]:
     return {"versions": versions | {"python": platform.python_version()}}
 
 
-def _write_config(run: Run, recorded: dict[str, Any]) -> None:
-    write_atomically(run.path / "config.yaml", config_file.dump(recorded).encode())
+def _write_config(run: Run, stored: dict[str, Any]) -> None:
+    write_atomically(run.path / "config.yaml", config_file.dump(stored).encode())
 
 
 def _past(run: Run) -> Past:

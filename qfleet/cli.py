@@ -115,7 +115,7 @@ def _add_policy_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_settings(parser: argparse.ArgumentParser, flags: dict[str, str]) -> None:
-    from qfleet_core.config import Config
+    from qfleet_core.settings.config import Config
 
     def flag(key: str, **how: Any) -> None:
         text = " ".join(str(Config.model_fields[key].description).split())
@@ -138,8 +138,8 @@ def _add_settings(parser: argparse.ArgumentParser, flags: dict[str, str]) -> Non
 
 
 def _settings(options: argparse.Namespace) -> dict[str, Any]:
-    from qfleet.planning import config_file
-    from qfleet_core.config import Config
+    from qfleet_core.settings import config_file
+    from qfleet_core.settings.config import Config
 
     flags = {k.removeprefix("setting."): v for k, v in vars(options).items() if "." in k}
     others = config_file.assignments(options.set)

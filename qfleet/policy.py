@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 
 from qfleet.checkpoints import Checkpoints
-from qfleet.planning import record
+from qfleet.planning import stored_config
 from qfleet.planning.plan import load_code
 from qfleet.run import Run
 from qfleet_actors.envs.batch import EnvBatch
@@ -19,8 +19,8 @@ from qfleet_actors.envs.catalog import make_env
 from qfleet_actors.envs.gym import GymEnv, as_frame
 from qfleet_actors.evaluator import MAX_ENVS, play
 from qfleet_actors.scores import Scores
-from qfleet_core.config import Code, Config
-from qfleet_core.network import QNetwork
+from qfleet_core.agent.network import QNetwork
+from qfleet_core.settings.config import Code, Config
 
 
 class Policy:
@@ -33,7 +33,7 @@ class Policy:
     @cached_property
     def config(self) -> Config:
         """The run's settings, with all that it takes to make its environment."""
-        return record.restore(self.settings, needed=("env", "env_args"))
+        return stored_config.restore(self.settings, needed=("env", "env_args"))
 
     def q_values(self, observation: Any) -> np.ndarray:
         """One value for each action, for one observation as the environment gives it."""
@@ -94,7 +94,7 @@ def load_policy(
     run = Run(run)
     again = {"env": env, "env_args": env_args, "network": network}
     settings = run.settings() | {key: value for key, value in again.items() if value is not None}
-    config = record.restore(settings, needed=("network",))
+    config = stored_config.restore(settings, needed=("network",))
     config = config.replace(**load_code(config, keys=("network",)))
     weights = Checkpoints(run).pick(checkpoint, warn).weights()
     with torch.random.fork_rng(devices=[]):

@@ -12,7 +12,7 @@ from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically, writing
 
 if TYPE_CHECKING:
-    from qfleet_core.spec import Spec
+    from qfleet_core.data.spec import Spec
 
 FORMAT = 1
 LIVE = ("starting", "running")
@@ -46,13 +46,13 @@ class Run:
         return about
 
     def spec(self) -> "Spec":
-        from qfleet_core.spec import Spec
+        from qfleet_core.data.spec import Spec
 
         saved = self.about()["spec"]
         return Spec(**saved | {"shape": tuple(saved["shape"])})
 
     def settings(self) -> dict[str, Any]:
-        from qfleet.planning import config_file
+        from qfleet_core.settings import config_file
 
         self.about()
         return config_file.read(self.path / "config.yaml")
@@ -101,7 +101,7 @@ class Run:
 
     def scale(self, actors: int | str) -> None:
         """Ask a live run for this many actors, or for `auto`."""
-        from qfleet_core.config import Config
+        from qfleet_core.settings.config import Config
 
         status = self.status()
         if status["state"] not in LIVE:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from qfleet.run import LIVE
 
 if TYPE_CHECKING:
-    from qfleet_core.config import Config
+    from qfleet_core.settings.config import Config
 
 _UNITS = {"actor": "steps", "shard": "samples", "learner": "updates", "evaluator": "steps"}
 _MAX_ACTORS_LISTED = 12

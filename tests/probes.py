@@ -11,11 +11,11 @@ from gymnasium import spaces
 from qfleet.api import plan_only
 from qfleet_actors.envs.base import Outcome
 from qfleet_actors.envs.catalog import make_env
-from qfleet_actors.tape import Tape
-from qfleet_core import td
-from qfleet_core.config import Config
-from qfleet_core.segment import Segment
-from qfleet_core.spec import Spec
+from qfleet_actors.nstep_buffer import NStepBuffer
+from qfleet_core.agent import td
+from qfleet_core.data.spec import Spec
+from qfleet_core.data.transitions import Transitions
+from qfleet_core.settings.config import Config
 from qfleet_replay.draw import Draw
 from qfleet_replay.protocol import Drawn
 from qfleet_replay.shard import Shard
@@ -169,14 +169,14 @@ def plan_for(target, /, **settings):
 
 def segment_of_play(plan, steps, seed=0):
     env, rng = make_env(plan.config, seed), np.random.default_rng(seed)
-    tape = Tape(plan.spec, plan.config.gamma, plan.config.n_step)
-    tape.begin(env.reset())
+    buffer = NStepBuffer(plan.spec, plan.config.gamma, plan.config.n_step)
+    buffer.begin(env.reset())
     for action in rng.integers(plan.spec.actions, size=steps).tolist():
         outcome = env.step(action)
-        tape.add(action, outcome, 0.0, 0.0)
+        buffer.add(action, outcome, 0.0, 0.0)
         if outcome.over:
-            tape.begin(env.reset())
-    return Segment.join([tape.cut(steps)[:2]])
+            buffer.begin(env.reset())
+    return Transitions.join([buffer.cut(steps)[:2]])
 
 
 def draw_of_play(plan, steps, seed=0):
@@ -196,11 +196,11 @@ NUMBERS = Spec("vector", (1,), "float32", actions=2)
 
 def numbers(first, count):
     """A segment whose observations, and rewards, count up from `first`."""
-    tape = Tape(NUMBERS, gamma=1, n_step=1)
-    tape.begin(np.float32([first]))
+    buffer = NStepBuffer(NUMBERS, gamma=1, n_step=1)
+    buffer.begin(np.float32([first]))
     for number in range(first, first + count):
-        tape.add(0, Outcome(np.float32([number + 1]), 0, number, False, False), 0, 0)
-    return Segment.join([tape.cut(count)[:2]])
+        buffer.add(0, Outcome(np.float32([number + 1]), 0, number, False, False), 0, 0)
+    return Transitions.join([buffer.cut(count)[:2]])
 
 
 def numbers_in(segment):

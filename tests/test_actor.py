@@ -12,11 +12,11 @@ from qfleet_actors.actor import Actor
 from qfleet_actors.envs.base import Outcome
 from qfleet_actors.envs.batch import EnvBatch
 from qfleet_actors.inference import Inference, actor_inference
-from qfleet_actors.tape import Tape
-from qfleet_core.network import QNetwork
+from qfleet_actors.nstep_buffer import NStepBuffer
+from qfleet_core.agent.network import QNetwork
+from qfleet_core.data.spec import Spec
+from qfleet_core.data.transitions import Transitions
 from qfleet_core.roles import Directive
-from qfleet_core.segment import Segment
-from qfleet_core.spec import Spec
 from qfleet_replay.protocol import Ack
 from qfleet_replay.transport import LocalLinks, LocalPort
 from qfleet_replay.writer import Writer
@@ -77,11 +77,11 @@ def test_first_priorities_are_the_actors_td_errors():
 
 
 def test_a_return_can_end_before_an_exploring_action():
-    tape = Tape(NUMBERS, gamma=0.5, n_step=3, greedy_only=True)
-    tape.begin(np.float32([0]))
+    buffer = NStepBuffer(NUMBERS, gamma=0.5, n_step=3, greedy_only=True)
+    buffer.begin(np.float32([0]))
     for t, greedy in enumerate([False, True, True, True, False, False, True]):
-        tape.add(0, Outcome(np.float32([t + 1]), 8, 8, False, False), q_taken=greedy, q_best=1)
-    segment = Segment.join([tape.cut(7)[:2]])
+        buffer.add(0, Outcome(np.float32([t + 1]), 8, 8, False, False), q_taken=greedy, q_best=1)
+    segment = Transitions.join([buffer.cut(7)[:2]])
     assert segment.rows["steps"].tolist() == [3, 3, 2, 1, 1, 2, 1]
     assert segment.rows["reward"].tolist() == [14, 14, 12, 8, 8, 12, 8]
     assert decode(segment, NUMBERS)[1, :, 0].tolist() == [3, 4, 4, 4, 5, 7, 7]
@@ -109,19 +109,19 @@ class Flicker:
 def test_each_stack_equals_what_the_actor_saw(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr("qfleet_actors.envs.batch.make_env", lambda *_: Flicker(rng))
-    envs, tape = EnvBatch(None, 1, rng), Tape(Flicker.spec, 0.9, n_step=3)
+    envs, buffer = EnvBatch(None, 1, rng), NStepBuffer(Flicker.spec, 0.9, n_step=3)
     saw, saw_next, cuts = [], [], []
-    tape.begin(envs.reset(0))
+    buffer.begin(envs.reset(0))
     for _ in range(300):
         saw.append(envs.observations[0].copy())
         outcome = envs.step(0, 0)
         saw_next.append(envs.observations[0].copy())
-        tape.add(0, outcome, 0, 0)
+        buffer.add(0, outcome, 0, 0)
         if outcome.over:
-            tape.begin(envs.reset(0))
-        if len(tape) > 2 and rng.random() < 0.05:
-            cuts.append(tape.cut(len(tape) - 2)[:2])
-    segment = Segment.join([*cuts, tape.cut(len(tape))[:2]])
+            buffer.begin(envs.reset(0))
+        if len(buffer) > 2 and rng.random() < 0.05:
+            cuts.append(buffer.cut(len(buffer) - 2)[:2])
+    segment = Transitions.join([*cuts, buffer.cut(len(buffer))[:2]])
     before, after = decode(segment, Flicker.spec)
     np.testing.assert_array_equal(before, saw)
     np.testing.assert_array_equal(

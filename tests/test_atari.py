@@ -12,7 +12,7 @@ from qfleet_actors.envs.batch import EnvBatch
 from qfleet_actors.envs.catalog import find_game, make_env
 from qfleet_actors.evaluator import play
 from qfleet_actors.scores import Scores
-from qfleet_core.config import Config
+from qfleet_core.settings.config import Config
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from probes import decode, plan_for, segment_of_play
-from qfleet_core import codec
-from qfleet_core.segment import END, Segment
+from qfleet_core.data import codec
+from qfleet_core.data.transitions import END, Transitions
 
 
 def round_trip(frames, row_bytes):
@@ -50,7 +50,7 @@ def test_a_damaged_segment_is_refused_or_safe_to_decode():
         victim = rows.view(np.uint8) if rng.random() < 0.3 else frames
         victim[rng.integers(len(victim), size=3)] = rng.integers(256, size=3)
         length = rng.integers(len(frames)) if rng.random() < 0.1 else len(frames)
-        damaged = Segment(rows, frames[:length].tobytes())
+        damaged = Transitions(rows, frames[:length].tobytes())
         try:
             damaged.check(plan.spec)
         except ValueError:

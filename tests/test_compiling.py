@@ -10,7 +10,7 @@ SOURCES = {
     "__init__": "",
     "constants": "STEP = 1\n",
     "callee": """
-from qfleet_core.compiling import inlined
+from qfleet_core.kernels.compiling import inlined
 from qfleet_probe.constants import STEP
 
 @inlined
@@ -18,7 +18,7 @@ def advance(x):
     return x + STEP
 """,
     "caller": """
-from qfleet_core.compiling import compiled, compiled_for
+from qfleet_core.kernels.compiling import compiled, compiled_for
 from qfleet_probe import callee
 
 @compiled

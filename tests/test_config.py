@@ -4,10 +4,10 @@ import pytest
 
 from probes import plan_for
 from qfleet import Config, QfleetError
-from qfleet.planning import config_file
 from qfleet.planning.hardware import Hardware
 from qfleet.planning.plan import make_plan
 from qfleet.planning.presets import PRESETS
+from qfleet_core.settings import config_file
 
 CLEAN = "env: CartPole-v1\nlr: 0.0001\ncapacity: 1000000\nn_step: 10\nsamples_per_insert: 'off'\n"
 
@@ -16,7 +16,7 @@ CLEAN = "env: CartPole-v1\nlr: 0.0001\ncapacity: 1000000\nn_step: 10\nsamples_pe
 def read(tmp_path):
     def read(text):
         (tmp_path / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return plan_for(tmp_path / "c.yaml").recorded
+        return plan_for(tmp_path / "c.yaml").stored
 
     return read
 
@@ -91,7 +91,7 @@ def test_assignments_reach_the_environments_arguments():
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_runs_own_config_repeats_it(read, preset):
-    recorded = plan_for("pong", preset=preset, capacity=1000).recorded
+    recorded = plan_for("pong", preset=preset, capacity=1000).stored
     assert read(config_file.dump(recorded)) == recorded
 
 
@@ -102,8 +102,8 @@ def test_text_that_looks_like_a_number_stays_text(tmp_path):
 
 
 def test_an_option_may_turn_off_what_a_file_had_set(tmp_path):
-    (tmp_path / "c.yaml").write_text(config_file.dump(plan_for("CartPole-v1").recorded))
-    assert "alpha" not in plan_for(tmp_path / "c.yaml", replay="uniform").recorded
+    (tmp_path / "c.yaml").write_text(config_file.dump(plan_for("CartPole-v1").stored))
+    assert "alpha" not in plan_for(tmp_path / "c.yaml", replay="uniform").stored
 
 
 def test_a_replay_larger_than_memory_is_refused_with_the_figures():
@@ -153,7 +153,7 @@ def test_a_cluster_that_can_grow_is_asked_for_what_it_does_not_have_yet():
 )
 def test_the_atari_recipe_follows_the_budget_and_the_hardware(settings, gpus, preset):
     plan = make_plan(Config(env="pong", **settings), Hardware(8, gpus, 10**11))
-    assert plan.recorded["preset"] == preset
+    assert plan.stored["preset"] == preset
 
 
 def test_the_reference_page_is_current():

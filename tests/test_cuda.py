@@ -15,7 +15,7 @@ import qfleet
 from fake_gpu import fake_gpu
 from probes import PixelCatch, draw_of_play, plan_for
 from qfleet.planning.presets import PRESETS
-from qfleet_core.td import Batch
+from qfleet_core.agent.td import Batch
 from qfleet_learner.cuda_engine import CudaEngine
 from qfleet_learner.shift import shift_
 from qfleet_learner.update import DQN
@@ -105,11 +105,11 @@ class Case:
         engine = self.engine(dqn)
         self.begin(dqn)
         start = snapshot(dqn)
-        lessons = [lesson for draw in self.draws for lesson in engine.learn(draw, BETA)]
-        lessons += engine.finish()
-        assert [lesson.draw for lesson in lessons] == self.draws
+        results = [result for draw in self.draws for result in engine.learn(draw, BETA)]
+        results += engine.finish()
+        assert [result.draw for result in results] == self.draws
         assert engine.updates == self.updates + sum(DRAWS[: len(self.draws)])
-        return outcome(dqn, start, [(lesson.losses, lesson.priorities) for lesson in lessons])
+        return outcome(dqn, start, [(result.losses, result.priorities) for result in results])
 
 
 def snapshot(dqn):

@@ -5,7 +5,7 @@ import pytest
 
 from probes import plan_for
 from qfleet_actors.evaluator import Evaluator
-from qfleet_core.network import QNetwork
+from qfleet_core.agent.network import QNetwork
 from qfleet_core.roles import Directive
 
 

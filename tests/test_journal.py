@@ -9,7 +9,7 @@ import qfleet
 from probes import decode, make_shard, numbers, numbers_in, serve
 from qfleet_replay.chunks import read_chunk
 from qfleet_replay.protocol import Insert
-from qfleet_replay.resharding import deal_chunks
+from qfleet_replay.resharding import reshard
 from qfleet_replay.transport import LocalLinks, LocalPort
 
 
@@ -92,7 +92,7 @@ def stopped_run(root, counts, capacity):
 
 def deal(root, shards, capacity):
     folders = [root / f"shard-{i}" for i in range(shards)]
-    deal_chunks(root, folders, capacity)
+    reshard(root, folders, capacity)
     return folders
 
 

@@ -175,6 +175,6 @@ def test_played_back_kernels_equal_eager_ones(train, monkeypatch, settings):
         return Checkpoints(run).latest(print)
 
     played_back = state()
-    monkeypatch.setattr("qfleet_core.playback.can_be_recorded", lambda config: False)
+    monkeypatch.setattr("qfleet_core.kernels.cpu_graph.can_be_recorded", lambda config: False)
     assert played_back.updates > 30
     np.testing.assert_equal(played_back.arrays, state().arrays)

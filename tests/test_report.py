@@ -16,13 +16,13 @@ import scipy.stats
 
 import qfleet
 from probes import plan_for
-from qfleet.planning import config_file
 from qfleet.results import curves, scores
 from qfleet.results.groups import group_by_method
 from qfleet.results.history import read_histories
 from qfleet.results.report import write_report
 from qfleet.run import Run
 from qfleet_core.errors import QfleetError
+from qfleet_core.settings import config_file
 
 
 def make_run(path, points=((100, 1.0), (200, 3.0)), status=(), records=(), **settings):
@@ -166,7 +166,7 @@ def groups_of(runs):
 
 
 def planned(path, env="CartPole-v1", **settings):
-    return make_run(path, **plan_for(env, **settings).recorded)
+    return make_run(path, **plan_for(env, **settings).stored)
 
 
 def test_a_budget_does_not_split_a_group_and_a_chosen_schedule_does(tmp_path):

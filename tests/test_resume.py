@@ -13,7 +13,7 @@ from probes import Numbered, decode, plan_for
 from qfleet.checkpoints import Checkpoints
 from qfleet.cli import main
 from qfleet.coordination.driver import Driver
-from qfleet.planning import config_file
+from qfleet_core.settings import config_file
 from qfleet_learner.checkpoint import Checkpoint
 from qfleet_replay.journal import read_chunk
 

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from probes import decode, plan_for, segment_of_play
-from qfleet_core.layers import SparseLinear
-from qfleet_core.network import QNetwork
-from qfleet_core.scatter import scatter
-from qfleet_core.wiring import wire_convolution
+from qfleet_core.agent.layers import SparseLinear
+from qfleet_core.agent.network import QNetwork
+from qfleet_core.kernels.scatter import scatter
+from qfleet_core.kernels.sparse_layout import convolution_layout
 
 
 def mostly_zero(shape, density):
@@ -40,8 +40,8 @@ def test_a_convolution_equals_torchs(kernel, stride, padding, rectify):
     conv = nn.Conv2d(3, 20, kernel, stride, padding, bias=False)
     for density in (0, 0.05, 0.5, 1):
         shape = (*torch.randint(4, 20, (2,)).tolist(), 3)
-        x, wiring = mostly_zero((5, *shape), density), wire_convolution(shape, conv, rectify)
-        ours = scatter(x.flatten(1), conv.weight.permute(2, 3, 1, 0), wiring)
+        x, layout = mostly_zero((5, *shape), density), convolution_layout(shape, conv, rectify)
+        ours = scatter(x.flatten(1), conv.weight.permute(2, 3, 1, 0), layout)
         dense = conv((x.relu() if rectify else x).permute(0, 3, 1, 2))
         assert_same(ours, dense.permute(0, 2, 3, 1).flatten(1), x, conv.weight)
 
@@ -77,7 +77,7 @@ def test_the_whole_network_equals_its_dense_form_on_real_frames():
 
 CHECK_WIDTHS = """
 import sys, torch
-from qfleet_core.layers import SparseLinear
+from qfleet_core.agent.layers import SparseLinear
 for width in map(int, sys.argv[1:]):
     layer, x = SparseLinear(64, width), torch.randn(3, 64)
     torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias, atol=1e-4, rtol=0)

@@ -5,9 +5,9 @@ import pytest
 from scipy import stats
 
 from probes import NUMBERS, make_shard, numbers, serve
-from qfleet_core.config import Config
 from qfleet_core.roles import Directive
-from qfleet_learner.feed import Feed
+from qfleet_core.settings.config import Config
+from qfleet_learner.prefetcher import Prefetcher
 from qfleet_replay.limiter import Limiter
 from qfleet_replay.reader import Reader
 from qfleet_replay.transport import LocalLinks, LocalPort
@@ -105,7 +105,7 @@ def test_the_ratio_holds_in_any_order_of_events(actors, shard_count, ratio, segm
     shards = [make_shard(port, **settings) for port in ports]
     writers = [Writer(LocalLinks(), i) for i in range(actors)]
     reader = connected_reader(ports, shards)
-    feed = Feed(Config(env="", batch_size=16, **settings), NUMBERS, reader)
+    prefetcher = Prefetcher(Config(env="", batch_size=16, **settings), NUMBERS, reader)
     piece, inserts, samples = numbers(0, segment), 0, 0
     in_flight = ratio * actors * segment + 2 * 16 * 16 + 16  # segments, and draws on order
     for writer in writers:
@@ -118,13 +118,13 @@ def test_the_ratio_holds_in_any_order_of_events(actors, shard_count, ratio, segm
                 inserts += segment
             elif side == 1:
                 shards[rng.integers(shard_count)].step()
-            elif side == 2 and (draw := feed.next(samples)):
+            elif side == 2 and (draw := prefetcher.next(samples)):
                 samples += len(draw)
             assert 0 <= ratio * max(0, inserts - 100) - samples <= in_flight
     assert inserts > 150
     for _ in range(400):  # with no new inserts the debt is paid, and every actor is let go
         serve(*shards)
-        samples += len(feed.next(samples) or ())
+        samples += len(prefetcher.next(samples) or ())
     assert ratio * (inserts - 100) - samples < 16
     assert all(writer.has_credit() for writer in writers)
 
@@ -136,7 +136,7 @@ def test_the_learners_debt_does_not_grow_with_the_fleet_even_as_it_leaves():
     )
     shards = [make_shard(port, **settings) for port in ports]
     reader = connected_reader(ports, shards)
-    feed, samples = Feed(Config(env="", batch_size=64, **settings), NUMBERS, reader), 0
+    prefetcher, samples = Prefetcher(Config(env="", batch_size=64, **settings), NUMBERS, reader), 0
     for i in range(2000):
         writer = Writer(LocalLinks(), i)
         writer.connect(ports)
@@ -145,7 +145,7 @@ def test_the_learners_debt_does_not_grow_with_the_fleet_even_as_it_leaves():
         serve(*shards)
         assert writer.delivered()  # so it may go at once
     reader.refresh()
-    while (draw := feed.next(samples)) or feed.waiting_for() == "replay":
+    while (draw := prefetcher.next(samples)) or prefetcher.waiting_for() == "replay":
         samples += len(draw or ())
         serve(*shards)
         assert 8 * sum(shard.level.inserts for shard in shards) - samples < 12_000

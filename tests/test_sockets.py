@@ -56,7 +56,7 @@ def test_segments_go_in_and_come_out(port, node):
     shard = make_shard(port)
     assert ask(shard, port.address, Insert(7, numbers(0, 5), None, False), node) == Ack(7)
     drawn = ask(shard, port.address, Sample(1, 200), node, answers=2)
-    assert set(numbers_in(drawn.segment)) == set(range(5))
+    assert set(numbers_in(drawn.transitions)) == set(range(5))
 
 
 @pytest.mark.parametrize("knows_the_servers_key", [False, True])

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from qfleet import td
-from qfleet_core.config import Config
-from qfleet_core.layers import Input, NoisyLinear
-from qfleet_core.spec import Spec
-from qfleet_core.torsos import regroup
+from qfleet_core.agent.convolutions import regroup
+from qfleet_core.agent.layers import Input, NoisyLinear
+from qfleet_core.data.spec import Spec
+from qfleet_core.settings.config import Config
 from qfleet_learner.engine import Engine
 from qfleet_learner.optimizers import make_optimizer
 from qfleet_learner.shift import shift_

@@ -90,7 +90,7 @@ class Torso(nn.Module):
 @pytest.mark.parametrize(
     "head", [{}, {"distribution": "c51", "target": "polyak"}, {"distribution": "quantile"}]
 )
-def test_a_users_torso_takes_every_head(train, head):
+def test_a_user_torso_takes_every_head(train, head):
     space, cues, _ = SPACES["boolean_planes"]
     run = train(lambda: Cue(space, cues), network=Torso, dueling=True, **QUICK, **head)
     policy = qfleet.load_policy(run)  # the class has an import path

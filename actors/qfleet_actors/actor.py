@@ -9,11 +9,11 @@ import numpy as np
 from qfleet_actors import exploration
 from qfleet_actors.envs.batch import EnvBatch
 from qfleet_actors.inference import actor_inference
-from qfleet_actors.tape import Tape
-from qfleet_core.config import Config
+from qfleet_actors.nstep_buffer import NStepBuffer
+from qfleet_core.data.spec import Spec
+from qfleet_core.data.transitions import Transitions
 from qfleet_core.roles import Directive, Report, Weights, WeightSource
-from qfleet_core.segment import Segment
-from qfleet_core.spec import Spec
+from qfleet_core.settings.config import Config
 from qfleet_replay.protocol import MAX_MESSAGE_BYTES, insert_bytes
 from qfleet_replay.writer import Writer
 
@@ -32,18 +32,18 @@ class Actor:
         self._envs = EnvBatch(config, config.envs_per_actor, rng)
         self._spec = self._envs.spec
         self._q_values = actor_inference(config, self._spec)
-        self._tapes = [
-            Tape(self._spec, config.gamma, config.n_step, config.cut_returns)
+        self._buffers = [
+            NStepBuffer(self._spec, config.gamma, config.n_step, config.cut_returns)
             for _ in self._envs.envs
         ]
-        for i, tape in enumerate(self._tapes):
-            tape.begin(self._envs.reset(i))
+        for i, buffer in enumerate(self._buffers):
+            buffer.begin(self._envs.reset(i))
         self._sends_errors = config.replay == "prioritized" and config.first_priority == "td"
         # A return needs the next n - 1 rewards, and its TD error the Q-values after those.
         self._lookahead = config.n_step - 1 + self._sends_errors
         self._weights: Weights | None = None
         self._next_load = 0  # in our own steps
-        self._seconds_on_tape = 0.0
+        self._seconds_buffered = 0.0
         self._counters = {"steps": 0, "episodes": 0}
         self._scores: deque[float] = deque(maxlen=_MAX_SCORES)
         self.direct(Directive())
@@ -55,8 +55,8 @@ class Actor:
 
     def step(self) -> str | None:
         if self._directive.finish or self._budget_spent():
-            if len(self._tapes[0]):
-                self._send(len(self._tapes[0]), last=True)
+            if len(self._buffers[0]):
+                self._send(len(self._buffers[0]), last=True)
             return "end"
         if self._weights is None and self._newest_weights() is None:
             return "weights"
@@ -65,7 +65,7 @@ class Actor:
         if self._segment_is_due():
             if not self._writer.has_credit():
                 return "credit"
-            self._send(len(self._tapes[0]) - self._lookahead)
+            self._send(len(self._buffers[0]) - self._lookahead)
         return None
 
     def _play(self) -> None:
@@ -74,17 +74,17 @@ class Actor:
             self._load(self._newest_weights())
         q = self._q_values(self._envs.observations)
         actions = exploration.choose(q, self._epsilons(), self._rng)
-        for i, (tape, action, values) in enumerate(
-            zip(self._tapes, actions, q.tolist(), strict=True)
+        for i, (buffer, action, values) in enumerate(
+            zip(self._buffers, actions, q.tolist(), strict=True)
         ):
             outcome = self._envs.step(i, action)
-            tape.add(action, outcome, values[action], max(values))
+            buffer.add(action, outcome, values[action], max(values))
             if outcome.over:
                 self._scores.append(self._envs.scores[i])
                 self._counters["episodes"] += 1
-                tape.begin(self._envs.reset(i))
+                buffer.begin(self._envs.reset(i))
         self._counters["steps"] += len(actions)
-        self._seconds_on_tape += time.monotonic() - started
+        self._seconds_buffered += time.monotonic() - started
 
     def _load(self, weights: Weights | None) -> None:
         if weights and weights is not self._weights:
@@ -93,17 +93,17 @@ class Actor:
             self._next_load = self._counters["steps"] + self._q_values.steps_between_loads
 
     def _segment_is_due(self) -> bool:
-        ready = len(self._tapes[0]) - self._lookahead
+        ready = len(self._buffers[0]) - self._lookahead
         # In one process nothing may depend on the clock, or a seed would not repeat.
-        old = self._seconds_on_tape > _MAX_SEGMENT_SECONDS and not self._config.in_process
+        old = self._seconds_buffered > _MAX_SEGMENT_SECONDS and not self._config.in_process
         return ready >= self._segment_steps or (old and ready > 0)
 
     def _send(self, steps: int, last: bool = False) -> None:
-        cuts = [tape.cut(steps) for tape in self._tapes]
-        segment = Segment.join([(cut.rows, cut.frames) for cut in cuts])
+        cuts = [buffer.cut(steps) for buffer in self._buffers]
+        segment = Transitions.join([(cut.rows, cut.frames) for cut in cuts])
         errors = np.concatenate([cut.errors for cut in cuts]) if self._sends_errors else None
         self._writer.send(segment, errors, last=last)
-        self._seconds_on_tape = 0.0
+        self._seconds_buffered = 0.0
 
     def _fleet_total(self, counter: str) -> int:
         """The coordinator's total, plus what the fleet has done since if it kept our pace."""
@@ -125,7 +125,7 @@ class Actor:
 
     def report(self) -> Report:
         gauges = {"epsilon": fmean(self._epsilons())}
-        gauges["unsent"] = len(self._tapes) * len(self._tapes[0])
+        gauges["unsent"] = len(self._buffers) * len(self._buffers[0])
         if self._weights:
             gauges["weight_lag"] = max(0, self._directive.updates - self._weights.version)
         scores = list(self._scores)

@@ -9,9 +9,9 @@ from qfleet_actors import exploration
 from qfleet_actors.envs.batch import EnvBatch, require_finite
 from qfleet_actors.inference import Inference
 from qfleet_actors.scores import Evaluation, Scores
-from qfleet_core.config import Config
-from qfleet_core.network import QNetwork
+from qfleet_core.agent.network import QNetwork
 from qfleet_core.roles import Directive, Report, Weights, WeightSource
+from qfleet_core.settings.config import Config
 
 MAX_ENVS = 10
 _MIN_GAP_STEPS = 2000

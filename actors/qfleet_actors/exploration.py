@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from qfleet_core.config import Config
+from qfleet_core.settings.config import Config
 
 
 def epsilons(config: Config, actor: int, actors: int, fleet_steps: int) -> list[float]:
     """One epsilon for each of an actor's environments."""
     envs = config.envs_per_actor
     if config.exploration == "ladder":
-        # Horgan et al. (2018). Rungs are dealt in turn, so each actor spans the whole ladder.
+        # Horgan et al. (2018). Rungs go round the actors, so each actor spans the whole ladder.
         rungs = range(actor, envs * actors, actors)
         return [0.4 ** (1 + 7 * rung / max(1, envs * actors - 1)) for rung in rungs]
     if config.exploration == "off":

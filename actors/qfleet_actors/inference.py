@@ -5,11 +5,11 @@ import functools
 import numpy as np
 import torch
 
-from qfleet_core.config import Config
-from qfleet_core.network import QNetwork
-from qfleet_core.playback import Playback, gains_from_playback
+from qfleet_core.agent.network import QNetwork
+from qfleet_core.data.spec import Spec
+from qfleet_core.kernels.cpu_graph import CpuGraph, gains_from_playback
 from qfleet_core.roles import Weights
-from qfleet_core.spec import Spec
+from qfleet_core.settings.config import Config
 
 
 class Inference:
@@ -28,14 +28,14 @@ class Inference:
             return self.network(torch.from_numpy(observations)).numpy()
 
 
-class PlayedBackInference(Inference):
+class CapturedInference(Inference):
     """For batches of one size. Each result overwrites the last."""
 
     def __init__(self, network: QNetwork, batch_size: int) -> None:
         super().__init__(network.requires_grad_(False))
         spec = network.input.spec
         self._observations = np.zeros((batch_size, *spec.shape), spec.dtype)
-        self._forward = Playback(functools.partial(network, torch.from_numpy(self._observations)))
+        self._forward = CpuGraph(functools.partial(network, torch.from_numpy(self._observations)))
 
     def __call__(self, observations: np.ndarray) -> np.ndarray:
         self._observations[:] = observations
@@ -45,7 +45,7 @@ class PlayedBackInference(Inference):
 def actor_inference(config: Config, spec: Spec) -> Inference:
     network = QNetwork(config, spec)
     if gains_from_playback(config, spec):
-        return PlayedBackInference(network, config.envs_per_actor)
+        return CapturedInference(network, config.envs_per_actor)
     # The other torsos are cheap beside an emulator, and gain more from fresh weights.
     large = config.network in ("dqn2013", "nature") and min(spec.input_shape[1:]) >= 64
     if (

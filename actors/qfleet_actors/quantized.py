@@ -13,9 +13,9 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from qfleet_actors.inference import Inference
-from qfleet_core.network import QNetwork
+from qfleet_core.agent.convolutions import ConvTorso, regroup
+from qfleet_core.agent.network import QNetwork
 from qfleet_core.roles import Weights
-from qfleet_core.torsos import ConvTorso, regroup
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to its makers
 import onnxruntime

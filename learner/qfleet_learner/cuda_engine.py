@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from qfleet_core.playback import can_be_recorded
+from qfleet_core.agent.td import Batch
+from qfleet_core.data.spec import Spec
+from qfleet_core.kernels.cpu_graph import can_be_recorded
 from qfleet_core.roles import Weights
-from qfleet_core.spec import Spec
-from qfleet_core.td import Batch
-from qfleet_learner.engine import Engine, Lesson
+from qfleet_learner.engine import Engine, UpdateResult
 from qfleet_learner.update import DQN
 from qfleet_replay.draw import Draw
 
@@ -69,11 +69,11 @@ class CudaEngine(Engine):
         torch._foreach_copy_(state, before)
         return graph
 
-    def learn(self, draw: Draw, beta: float) -> list[Lesson]:
-        lessons = []
+    def learn(self, draw: Draw, beta: float) -> list[UpdateResult]:
+        results = []
         prompt = not self._dqn.config.in_process  # there, nothing may depend on timing
         while self._busy and (not self._free or (prompt and self._busy[0][0].learned.query())):
-            lessons.append(self._retire())
+            results.append(self._retire())
         slot, batches = self._free.pop(), len(draw) // self._batch_size
         self._fill(slot.host, draw, beta)
         with torch.cuda.stream(self._copy_stream):
@@ -87,9 +87,9 @@ class CudaEngine(Engine):
             self._count_update()
         slot.learned.record()
         self._busy.append((slot, draw))
-        return lessons
+        return results
 
-    def finish(self) -> list[Lesson]:
+    def finish(self) -> list[UpdateResult]:
         return [self._retire() for _ in range(len(self._busy))]
 
     def weights_soon(self) -> Weights | None:
@@ -128,9 +128,9 @@ class CudaEngine(Engine):
         self._graph.replay()
         return self._output
 
-    def _retire(self) -> Lesson:
+    def _retire(self) -> UpdateResult:
         slot, draw = self._busy.popleft()
         slot.learned.synchronize()
         self._free.append(slot)
         losses = slot.losses.numpy()[: len(draw) // self._batch_size].copy()
-        return Lesson(draw, losses, slot.priorities.numpy().reshape(-1)[: len(draw)].copy())
+        return UpdateResult(draw, losses, slot.priorities.numpy().reshape(-1)[: len(draw)].copy())

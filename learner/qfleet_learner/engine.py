@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qfleet_core.agent.td import Batch
+from qfleet_core.data.spec import Spec
 from qfleet_core.heartbeat import beat
-from qfleet_core.playback import Playback, gains_from_playback
+from qfleet_core.kernels.cpu_graph import CpuGraph, gains_from_playback
 from qfleet_core.roles import Weights
-from qfleet_core.spec import Spec
-from qfleet_core.td import Batch
 from qfleet_learner.update import DQN
 from qfleet_replay.draw import Draw
 
 
-class Lesson(NamedTuple):
+class UpdateResult(NamedTuple):
     """What the updates of one draw gave."""
 
     draw: Draw
@@ -38,10 +38,10 @@ class Engine:
         self._input = Batch(*(tensor.to(dqn.device) for tensor in batch))
         self._update_on_input: Callable[[], tuple[Tensor, Tensor]] = lambda: dqn.update(self._input)
         if dqn.device.type == "cpu" and gains_from_playback(dqn.config, spec):
-            self._update_on_input = Playback(self._update_on_input)
+            self._update_on_input = CpuGraph(self._update_on_input)
 
-    def learn(self, draw: Draw, beta: float) -> list[Lesson]:
-        """Start this draw's updates. Returns the lessons that are complete by now."""
+    def learn(self, draw: Draw, beta: float) -> list[UpdateResult]:
+        """Start this draw's updates. Returns the results that are complete by now."""
         s_tm1, a_tm1, r_t, discount_t, s_t, weight = (tensor.numpy() for tensor in self._input)
         columns = self._columns(draw, beta)
         losses, priorities = np.empty(len(columns[0])), np.empty(columns[0].shape, np.float32)
@@ -51,10 +51,10 @@ class Engine:
             loss, new_priorities = self._update_on_input()
             losses[i], priorities[i] = loss.item(), new_priorities.float().numpy()
             self._count_update()
-        return [Lesson(draw, losses, priorities.reshape(-1))]
+        return [UpdateResult(draw, losses, priorities.reshape(-1))]
 
-    def finish(self) -> list[Lesson]:
-        """Wait for the lessons that are still under way."""
+    def finish(self) -> list[UpdateResult]:
+        """Wait for the results that are still under way."""
         return []
 
     def weights_soon(self) -> Weights | None:

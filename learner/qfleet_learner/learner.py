@@ -6,15 +6,15 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from qfleet_core.config import Config
+from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
 from qfleet_core.roles import Directive, Report, Weights
-from qfleet_core.spec import Spec
+from qfleet_core.settings.config import Config
 from qfleet_learner.allocator import keep_freed_memory
 from qfleet_learner.checkpoint import Checkpoint
 from qfleet_learner.cuda_engine import CudaEngine
-from qfleet_learner.engine import Engine, Lesson
-from qfleet_learner.feed import Feed, batches_per_draw
+from qfleet_learner.engine import Engine, UpdateResult
+from qfleet_learner.prefetcher import Prefetcher, batches_per_draw
 from qfleet_learner.update import DQN
 from qfleet_replay.draw import Draw
 from qfleet_replay.reader import Reader
@@ -39,7 +39,7 @@ class Learner:
         self._spec = spec
         self._reader = reader
         self._publish = publish
-        self._feed = Feed(config, spec, reader)
+        self._prefetcher = Prefetcher(config, spec, reader)
         self._dqn = DQN(config, spec, torch.device(config.device))
         self._probe: torch.Tensor | None = None  # the fixed states whose mean max Q is logged
         updates = self._restore(checkpoint) if checkpoint else 0
@@ -63,7 +63,7 @@ class Learner:
 
     def direct(self, directive: Directive) -> None:
         self._reader.connect(directive.shards)
-        self._feed.actors = directive.playing
+        self._prefetcher.actors = directive.playing
         if directive.settle and not self._directive.settle:
             self._reader.refresh()  # the actors' last segments count too
         self._directive = directive
@@ -73,8 +73,8 @@ class Learner:
             return self._finish()
         if self._probe is None:
             return self._warm_up()
-        draw = self._feed.next(self.updates * self._config.batch_size)
-        reason = None if draw else self._feed.waiting_for()
+        draw = self._prefetcher.next(self.updates * self._config.batch_size)
+        reason = None if draw else self._prefetcher.waiting_for()
         if draw:
             self._hand_back(self._engine.learn(draw, self._beta()))
         elif reason == "actors":
@@ -86,12 +86,12 @@ class Learner:
 
     def _warm_up(self) -> str | None:
         """When the replay is warm, draw the probe states and fit the input layer to them."""
-        if draw := self._feed.first_look():
+        if draw := self._prefetcher.first_look():
             self._take_probe(draw)
             return None
-        if self._directive.finish and self._reader.complete and not self._feed.warm:
+        if self._directive.finish and self._reader.complete and not self._prefetcher.warm:
             return self._finish()
-        return self._feed.waiting_for()
+        return self._prefetcher.waiting_for()
 
     def _take_probe(self, draw: Draw) -> None:
         states = np.empty((2, len(draw), *self._spec.shape), self._spec.dtype)
@@ -107,8 +107,8 @@ class Learner:
         risen = min(1, self._reader.inserts / config.beta_steps) if config.beta_steps else 0
         return config.beta + risen * (1 - config.beta)
 
-    def _hand_back(self, lessons: list[Lesson]) -> None:
-        for draw, losses, priorities in lessons:
+    def _hand_back(self, results: list[UpdateResult]) -> None:
+        for draw, losses, priorities in results:
             if not (np.isfinite(losses).all() and np.isfinite(priorities).all()):
                 raise self._diverged("The loss is")
             self._losses += losses.tolist()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qfleet_core.config import Config
+from qfleet_core.settings.config import Config
 
 
 class SGD:

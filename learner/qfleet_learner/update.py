@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qfleet_core import td
-from qfleet_core.config import SPARSE_NETWORKS, Config
-from qfleet_core.network import QNetwork
-from qfleet_core.spec import Spec
+from qfleet_core.agent import td
+from qfleet_core.agent.network import QNetwork
+from qfleet_core.data.spec import Spec
+from qfleet_core.settings.config import SPARSE_NETWORKS, Config
 from qfleet_learner.optimizers import make_optimizer
 from qfleet_learner.shift import shift_
 

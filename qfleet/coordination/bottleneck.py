@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from qfleet.coordination.member import Member
+from qfleet.coordination.role_state import RoleState
 from qfleet.status_view import count
 
 _STAGES = {"actor": "actors", "shard": "replay", "learner": "learner"}
@@ -17,11 +17,11 @@ class Diagnosis(NamedTuple):
     advice: str
 
 
-def diagnose(members: Sequence[Member], paced: bool) -> Diagnosis:
+def diagnose(roles: Sequence[RoleState], paced: bool) -> Diagnosis:
     """A role that makes no progress is named first, whatever else there is to say."""
-    stuck = sorted((m for m in members if m.stuck), key=lambda m: (m.kind == "actor", -m.stalled))
+    stuck = sorted((r for r in roles if r.stuck), key=lambda r: (r.kind == "actor", -r.stalled))
     learner, shards, actors = (
-        [m for m in members if m.kind == k] for k in ("learner", "shard", "actor")
+        [r for r in roles if r.kind == k] for k in ("learner", "shard", "actor")
     )
     usual = _diagnose(learner[0], shards, actors, paced)
     if not stuck:
@@ -29,20 +29,20 @@ def diagnose(members: Sequence[Member], paced: bool) -> Diagnosis:
     others = f" (and {count(len(stuck) - 1, 'other role')})" * (len(stuck) > 1)
     stall = f"{stuck[0].name} {stuck[0].stall()}{others}"
     for kind in ("learner", "shard"):
-        if any(member.kind == kind for member in stuck):
+        if any(role.kind == kind for role in stuck):
             return Diagnosis(_STAGES[kind], stall)
-    if any(member.kind == "actor" for member in stuck) and usual.stage in ("actors", None):
+    if any(role.kind == "actor" for role in stuck) and usual.stage in ("actors", None):
         return Diagnosis("actors", stall)  # more actors are not the cure
     return Diagnosis(usual.stage, f"{usual.advice}; {stall}")
 
 
 def _diagnose(
-    learner: Member, shards: Sequence[Member], actors: Sequence[Member], paced: bool
+    learner: RoleState, shards: Sequence[RoleState], actors: Sequence[RoleState], paced: bool
 ) -> Diagnosis:
     playing = [actor for actor in actors if actor.pid and not actor.stuck]
-    for member in (learner, *shards, *(() if playing else actors)):
-        if member.pid is None:
-            return Diagnosis(None, f"{member.name} is starting")
+    for role in (learner, *shards, *(() if playing else actors)):
+        if role.pid is None:
+            return Diagnosis(None, f"{role.name} is starting")
     if not playing:
         return Diagnosis("actors", "no actor plays")
     if learner.waiting("turn"):
@@ -69,15 +69,15 @@ def _diagnose(
     return Diagnosis("learner", f"{waits}: use a faster device, or lower samples_per_insert")
 
 
-def _diagnose_turns(members: Sequence[Member]) -> Diagnosis:
+def _diagnose_turns(roles: Sequence[RoleState]) -> Diagnosis:
     shares = dict.fromkeys(_STAGES.values(), 0.0)
-    for member in members:
-        shares[_STAGES[member.kind]] += 1 - member.waiting()
+    for role in roles:
+        shares[_STAGES[role.kind]] += 1 - role.waiting()
     stage = max(shares, key=shares.__getitem__)
     return Diagnosis(stage, f"{shares[stage]:.0%} of the time goes there; on Ray the roles overlap")
 
 
-def right_size(learner: Member, actors: Sequence[Member], limit: int) -> int:
+def right_size(learner: RoleState, actors: Sequence[RoleState], limit: int) -> int:
     """Grow while the learner starves and shrink while actors sleep, with a dead band between."""
     now = len(actors)
     if learner.waiting("actors") > 0.1 and _asleep(actors) < 0.3:
@@ -87,9 +87,9 @@ def right_size(learner: Member, actors: Sequence[Member], limit: int) -> int:
     return now
 
 
-def _needed(learner: Member, actors: Sequence[Member]) -> float:
+def _needed(learner: RoleState, actors: Sequence[RoleState]) -> float:
     return len(actors) / max(0.02, 1 - learner.waiting("actors"))
 
 
-def _asleep(actors: Sequence[Member]) -> float:
+def _asleep(actors: Sequence[RoleState]) -> float:
     return fmean([actor.waiting("credit") for actor in actors] or [0.0])

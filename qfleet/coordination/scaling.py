@@ -3,10 +3,10 @@
 import time
 
 from qfleet.coordination import bottleneck
-from qfleet.coordination.member import WINDOW_SECONDS
-from qfleet.coordination.roster import Roster
-from qfleet.coordination.scribe import Scribe
-from qfleet.coordination.tally import Tally
+from qfleet.coordination.role_state import WINDOW_SECONDS
+from qfleet.coordination.run_stats import RunStats
+from qfleet.coordination.run_writer import RunWriter
+from qfleet.coordination.supervisor import Supervisor
 from qfleet.fleet.base import Fleet, Room
 from qfleet.planning import sizing
 from qfleet.planning.plan import Plan
@@ -17,13 +17,13 @@ _SURVEY_SECONDS = 2.0
 
 class Scaler:
     def __init__(
-        self, plan: Plan, fleet: Fleet, roster: Roster, tally: Tally, scribe: Scribe
+        self, plan: Plan, fleet: Fleet, supervisor: Supervisor, stats: RunStats, writer: RunWriter
     ) -> None:
         self._plan = plan
         self._fleet = fleet
-        self._roster = roster
-        self._tally = tally
-        self._scribe = scribe
+        self._supervisor = supervisor
+        self._stats = stats
+        self._writer = writer
         self._auto = plan.config.actors == "auto"
         self._surveyed_at = self._resized_at = 0.0
 
@@ -37,46 +37,46 @@ class Scaler:
             return
         self._surveyed_at = time.monotonic()
         room = self._fleet.room()
-        self._tally.facts["actor_limit"] = sizing.actor_limit(self._plan.config, room.hardware)
+        self._stats.facts["actor_limit"] = sizing.actor_limit(self._plan.config, room.hardware)
         self._note_waiting(room)
         if self._auto:
             self._resize(self._right_size(room))
 
     def _resize(self, actors: int) -> None:
-        if actors != (before := self._roster.wanted_actors):
-            self._roster.resize(actors)
+        if actors != (before := self._supervisor.wanted_actors):
+            self._supervisor.resize(actors)
             self._resized_at, self._surveyed_at = time.monotonic(), 0.0
-            self._scribe.event(f"Going from {before} to {actors} actors.")
+            self._writer.event(f"Going from {before} to {actors} actors.")
 
     def _right_size(self, room: Room) -> int:
-        config, spec, wanted = self._plan.config, self._plan.spec, self._roster.wanted_actors
+        config, spec, wanted = self._plan.config, self._plan.spec, self._supervisor.wanted_actors
         if config.samples_per_insert == "off":  # no one ever waits: take the cores that are up
             return max(wanted, sizing.spare_cores(config, spec, room.hardware))
         unplaced = {launch.name for launch in room.unplaced}
-        placed = [m for m in self._tally.members.values() if m.name not in unplaced]
-        actors = [member for member in placed if member.kind == "actor"]
+        placed = [r for r in self._stats.roles.values() if r.name not in unplaced]
+        actors = [role for role in placed if role.kind == "actor"]
         # The waiting times must describe the fleet as it is now.
         settled = time.monotonic() - self._resized_at > 1.5 * WINDOW_SECONDS
         steady = all(
-            m.age > WINDOW_SECONDS and not m.stuck for m in placed if m.kind != "evaluator"
+            r.age > WINDOW_SECONDS and not r.stuck for r in placed if r.kind != "evaluator"
         )
-        if not (actors and settled and steady and self._tally.totals["updates"]):
+        if not (actors and settled and steady and self._stats.totals["updates"]):
             return wanted
         limit = sizing.auto_limit(config, spec, room.hardware)
-        size = bottleneck.right_size(self._tally.members["learner"], actors, limit)
+        size = bottleneck.right_size(self._stats.roles["learner"], actors, limit)
         # More are asked for only when those that were asked for have come.
         return wanted if unplaced and size >= len(actors) else size
 
     def _note_waiting(self, room: Room) -> None:
-        facts = self._tally.facts
+        facts = self._stats.facts
         if not room.unplaced:
             facts["waiting_for"] = None
             return
         before, what = facts["waiting_for"], self._lacking(room)
-        since = before["since"] if before else self._tally.wall_seconds
+        since = before["since"] if before else self._stats.wall_seconds
         facts["waiting_for"] = {"what": what, "since": since}
         if not before:
-            self._scribe.event(f"Waiting for {what}.")
+            self._writer.event(f"Waiting for {what}.")
 
     def _lacking(self, room: Room) -> str:
         actors = sum(launch.kind == "actor" for launch in room.unplaced)

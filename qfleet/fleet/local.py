@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from qfleet.fleet import casting
+from qfleet.fleet import role_factory
 from qfleet.fleet.base import Kind, Launch, News, Reported, Room, Started
 from qfleet.planning.plan import Plan
 from qfleet_core.roles import Directive, Weights
@@ -35,16 +35,16 @@ class LocalFleet:
         self._undo.enter_context(torch.enable_grad())
         self._undo.callback(torch.set_num_threads, torch.get_num_threads())
         self._undo.callback(torch.set_flush_denormal, False)
-        torch.set_num_threads(casting.torch_threads(plan.config, plan.spec, "learner"))
+        torch.set_num_threads(role_factory.torch_threads(plan.config, plan.spec, "learner"))
         torch.set_flush_denormal(True)
 
     def start(self, launch: Launch) -> None:
         port = LocalPort() if launch.kind == "shard" else None
         role: Any
         if port:
-            role = casting.cast_shard(self._config, self._spec, launch, port)
+            role = role_factory.make_shard_role(self._config, self._spec, launch, port)
         else:
-            role = casting.cast_with_network(
+            role = role_factory.make_role_with_network(
                 self._config, self._spec, launch, LocalLinks, self._publish, lambda: self._weights
             )
         self._roles[launch.name] = self._kinds[launch.kind][launch.name] = role

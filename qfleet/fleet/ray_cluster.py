@@ -37,8 +37,8 @@ def cluster_hardware(device: str) -> Hardware:
     return Hardware(int(resources.get("CPU", 0)), gpu, _memory_of(node), True, autoscaling, problem)
 
 
-def room(plan: Plan, waiting: list[Launch], homeless: list[Launch]) -> Room:
-    """`waiting` roles have been asked of Ray. The `homeless` wait for a node to be sent to."""
+def room(plan: Plan, waiting: list[Launch], deferred: list[Launch]) -> Room:
+    """`waiting` roles have been asked of Ray. The `deferred` wait for a node to be sent to."""
     cores = int(ray.cluster_resources().get("CPU", 0))
     free = ray.available_resources() if waiting else {}
     # Where there is room, a role is merely starting.
@@ -46,7 +46,7 @@ def room(plan: Plan, waiting: list[Launch], homeless: list[Launch]) -> Room:
     lacks_gpu = plan.config.device == "cuda" and free.get("GPU", 0) < 1
     learners = [
         launch
-        for launch in (*(waiting if lacks_gpu else ()), *homeless)
+        for launch in (*(waiting if lacks_gpu else ()), *deferred)
         if launch.kind == "learner"
     ]
     unplaced = (*learners, *actors)

@@ -13,12 +13,12 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from qfleet.fleet import control, journal_ferry, ray_cluster, scratch
+from qfleet.fleet import control, journal_transfer, ray_cluster, scratch
 from qfleet.fleet.base import Launch, Lost, News, Room, Started
 from qfleet.fleet.broadcast import Origin
-from qfleet.fleet.ray_host import HOSTS, Stage, scratch_name
+from qfleet.fleet.ray_host import HOSTS, RunContext, scratch_name
 from qfleet.fleet.ray_session import ONE_THREAD, Session
-from qfleet.fleet.shipping import Parcel
+from qfleet.fleet.user_code import UserCode
 from qfleet.planning.plan import Plan
 from qfleet.run import Run
 from qfleet_core.roles import Directive
@@ -50,18 +50,20 @@ class RayFleet:
         # The same after a resume, which then finds the journals that a killed driver left.
         key = hashlib.sha256(f"{run.about()['id']}{run.path}".encode(errors="replace")).hexdigest()
         self._journals = scratch.ROOT / f"qfleet-{key[:16]}"
-        parcel = Parcel.pack(plan.config)
+        user_code = UserCode.pack(plan.config)
         self._undo = contextlib.ExitStack()
         folder = self._undo.enter_context(scratch.scratch(scratch_name(token, self._home)))
         host, keys = (None, None) if session.private else (ray.util.get_node_ip_address(), Keys())
         server = Server(folder, self._home, host, keys)
         self._undo.callback(server.close)
         self._links = control.Downlinks(server)
-        self._stage = ray.put(Stage(parcel, plan.spec, server.address, keys, token, self._journals))
+        self._context = ray.put(
+            RunContext(user_code, plan.spec, server.address, keys, token, self._journals)
+        )
         self._hosted: dict[str, _Hosted] = {}
         self._roles_on: Counter[str] = Counter()  # by node
         self._last_node: dict[str, str] = {}
-        self._homeless: dict[str, Launch] = {}  # until there is a node for the learner
+        self._deferred: dict[str, Launch] = {}  # until there is a node for the learner
         self._placed_at = 0.0
         self._returned: deque[tuple[_Hosted, Future]] = deque()  # filled by Ray's thread
         self._leaving: deque[tuple[float, Any]] = deque()  # when to kill each handle
@@ -69,7 +71,7 @@ class RayFleet:
 
     def start(self, launch: Launch) -> None:
         if (options := self._placement(launch)) is None:
-            self._homeless[launch.name] = launch
+            self._deferred[launch.name] = launch
             return
         if not self._private:
             options["runtime_env"] = {"env_vars": ONE_THREAD}
@@ -119,7 +121,7 @@ class RayFleet:
             if not (hosted := self._hosted[pulse.name]).calling:
                 self._call(hosted, hosted.handle.node.remote())  # it fails if the role is dead
         found += self._hear_from_ray()
-        self._place_the_homeless()
+        self._place_deferred()
         while self._leaving and self._leaving[0][0] < time.monotonic():
             ray.kill(self._leaving.popleft()[1])
         return found
@@ -154,17 +156,17 @@ class RayFleet:
         hosted.node = self._last_node[launch.name] = node
         self._roles_on[node] += 1
         if launch.folder and node != self._home:
-            journal_ferry.send(hosted.handle, launch.folder, self._journals / launch.name)
+            journal_transfer.send(hosted.handle, launch.folder, self._journals / launch.name)
         hosted.line = self._links.open(launch.name)
-        self._call(hosted, hosted.handle.start.remote(self._stage, launch, hosted.line))
+        self._call(hosted, hosted.handle.start.remote(self._context, launch, hosted.line))
         if launch.kind == "learner":
             self._placed_at = 0.0  # the shards have waited for this
 
-    def _place_the_homeless(self) -> None:
-        if self._homeless and time.monotonic() - self._placed_at > _PLACE_SECONDS:
+    def _place_deferred(self) -> None:
+        if self._deferred and time.monotonic() - self._placed_at > _PLACE_SECONDS:
             self._placed_at = time.monotonic()
-            for name in list(self._homeless):
-                self.start(self._homeless.pop(name))
+            for name in list(self._deferred):
+                self.start(self._deferred.pop(name))
 
     def hurry(self, names: Collection[str]) -> None:
         self._links.hurry(self._hosted[name].line for name in names if name in self._hosted)
@@ -173,7 +175,7 @@ class RayFleet:
         if self._private:
             return Room(self._plan.hardware)
         waiting = [hosted.launch for hosted in self._hosted.values() if not hosted.node]
-        return ray_cluster.room(self._plan, waiting, list(self._homeless.values()))
+        return ray_cluster.room(self._plan, waiting, list(self._deferred.values()))
 
     def best_placed(self, actors: list[str]) -> list[str]:
         needed = {hosted.node for hosted in self._hosted.values() if hosted.launch.kind != "actor"}
@@ -189,7 +191,7 @@ class RayFleet:
         return sorted(actors, key=dispensability)
 
     def drop(self, name: str, reason: str, failed: bool = False) -> None:
-        if self._homeless.pop(name, None):
+        if self._deferred.pop(name, None):
             return
         hosted = self._hosted.pop(name)
         self._links.close(hosted.line)
@@ -210,7 +212,7 @@ class RayFleet:
                 for hosted in started:
                     name, folder = hosted.launch.name, hosted.launch.folder
                     if folder and hosted.node != self._home:
-                        journal_ferry.fetch(hosted.handle, self._journals / name, folder)
+                        journal_transfer.fetch(hosted.handle, self._journals / name, folder)
             finally:
                 for hosted in self._hosted.values():
                     ray.kill(hosted.handle)

@@ -14,29 +14,29 @@ import ray
 import zmq
 from ray._private.worker import global_worker
 
-from qfleet.fleet import broadcast, casting
+from qfleet.fleet import broadcast, role_factory
 from qfleet.fleet.base import Launch, Started
 from qfleet.fleet.control import Uplink
 from qfleet.fleet.role_log import readable
 from qfleet.fleet.role_loop import RoleLoop
 from qfleet.fleet.scratch import make_private_folder, scratch
-from qfleet.fleet.shipping import Parcel
+from qfleet.fleet.user_code import UserCode
 from qfleet.fleet.weight_file import Stamp, WeightFile
 from qfleet.planning import hardware
-from qfleet_core.config import Config
+from qfleet_core.data.spec import Spec
+from qfleet_core.data.transitions import load_kernels
 from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically
 from qfleet_core.roles import Role
-from qfleet_core.segment import load_kernels
-from qfleet_core.spec import Spec
+from qfleet_core.settings.config import Config
 from qfleet_replay import protocol, sockets
 
 
 @dataclass(frozen=True)
-class Stage:
+class RunContext:
     """What all the hosts of a run have in common."""
 
-    parcel: Parcel
+    user_code: UserCode
     spec: Spec
     driver: sockets.Address
     keys: sockets.Keys | None  # None if everything is on one machine
@@ -63,45 +63,49 @@ class Host:
     def node(self) -> str:
         return str(self._node)
 
-    def start(self, stage: Stage, launch: Launch, line: bytes) -> None:
-        socket = sockets.connect(zmq.Context.instance(), stage.driver, self._node, stage.keys, line)
+    def start(self, context: RunContext, launch: Launch, line: bytes) -> None:
+        socket = sockets.connect(
+            zmq.Context.instance(), context.driver, self._node, context.keys, line
+        )
         self._uplink = Uplink(socket)
-        self._loop = RoleLoop(launch, functools.partial(self._build, stage, launch), self._uplink)
+        self._loop = RoleLoop(launch, functools.partial(self._build, context, launch), self._uplink)
 
     def _build(
-        self, stage: Stage, launch: Launch, stack: contextlib.ExitStack
+        self, context: RunContext, launch: Launch, stack: contextlib.ExitStack
     ) -> tuple[Role, Started]:
-        at_home = self._node == stage.driver.node
-        config, host = stage.parcel.unpack(at_home), ray.util.get_node_ip_address()
-        folder = stack.enter_context(scratch(scratch_name(stage.token, self._node)))
+        at_home = self._node == context.driver.node
+        config, host = context.user_code.unpack(at_home), ray.util.get_node_ip_address()
+        folder = stack.enter_context(scratch(scratch_name(context.token, self._node)))
         load_kernels()
         if launch.kind != "shard":
-            role = self._build_with_network(config, stage, launch, folder / "weights")
+            role = self._build_with_network(config, context, launch, folder / "weights")
             return role, Started(self._name, os.getpid(), host)
         if launch.folder and not at_home:
-            make_private_folder(stage.journals)
-            launch = dataclasses.replace(launch, folder=stage.journals / launch.name)
+            make_private_folder(context.journals)
+            launch = dataclasses.replace(launch, folder=context.journals / launch.name)
         port = sockets.SocketPort(
-            *(folder, self._node, host if stage.keys else None, stage.keys),
-            max_bytes=protocol.max_request_bytes(config, stage.spec),
+            *(folder, self._node, host if context.keys else None, context.keys),
+            max_bytes=protocol.max_request_bytes(config, context.spec),
         )
-        role = casting.cast_shard(config, stage.spec, launch, port)
+        role = role_factory.make_shard_role(config, context.spec, launch, port)
         return role, Started(self._name, os.getpid(), host, port.address)
 
-    def _build_with_network(self, config: Config, stage: Stage, launch: Launch, path: Path) -> Role:
+    def _build_with_network(
+        self, config: Config, context: RunContext, launch: Launch, path: Path
+    ) -> Role:
         import torch
 
-        torch.set_num_threads(casting.torch_threads(config, stage.spec, launch.kind))
+        torch.set_num_threads(role_factory.torch_threads(config, context.spec, launch.kind))
         torch.set_flush_denormal(True)
         if (launch.kind, config.device) == ("learner", "cuda") and (why := hardware.gpu_problem()):
             raise QfleetError(f"device is cuda, but {why}.")
-        if launch.kind != "learner" and stage.keys:
+        if launch.kind != "learner" and context.keys:
             arguments = (path, self._node, self._origin)
             threading.Thread(target=broadcast.relay, args=arguments, daemon=True).start()
         self._broadcaster = broadcast.Broadcaster(path, self._number)
-        role = casting.cast_with_network(
-            *(config, stage.spec, launch),
-            links=lambda: sockets.SocketLinks(self._node, stage.keys),
+        role = role_factory.make_role_with_network(
+            *(config, context.spec, launch),
+            links=lambda: sockets.SocketLinks(self._node, context.keys),
             publish=self._broadcaster.publish,
             weights=WeightFile(path).newest,
         )

@@ -13,7 +13,7 @@ import ray
 from ray._private.worker import global_worker
 
 from qfleet import status_view
-from qfleet_core.config import Config
+from qfleet_core.settings.config import Config
 
 
 class RayEvents:

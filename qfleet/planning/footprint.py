@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from qfleet_core.config import Config
+from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
-from qfleet_core.spec import Spec
+from qfleet_core.settings.config import Config
 
 REPLAY_SHARE = 0.8  # of a node's memory
 _BOOKKEEPING_BYTES = 48  # a row, its segment's number and its part of the sum tree
@@ -14,18 +14,18 @@ _PROBE_STEPS = 256
 def bytes_per_transition(config: Config, spec: Spec) -> float:
     """Measured on a little random play."""
     from qfleet_actors.envs.catalog import make_env
-    from qfleet_actors.tape import Tape
+    from qfleet_actors.nstep_buffer import NStepBuffer
 
-    env, tape = make_env(config, seed=0), Tape(spec, config.gamma, config.n_step)
-    tape.begin(env.reset())
+    env, buffer = make_env(config, seed=0), NStepBuffer(spec, config.gamma, config.n_step)
+    buffer.begin(env.reset())
     steps = min(_PROBE_STEPS, 2**26 // spec.frame_bytes)
     for action in np.random.default_rng(0).integers(spec.actions, size=steps).tolist():
         outcome = env.step(action)
-        tape.add(action, outcome, 0.0, 0.0)
+        buffer.add(action, outcome, 0.0, 0.0)
         if outcome.over:
-            tape.begin(env.reset())
+            buffer.begin(env.reset())
     env.close()
-    frames = sum(len(tape.cut(min(64, len(tape))).frames) for _ in range(0, steps, 64))
+    frames = sum(len(buffer.cut(min(64, len(buffer))).frames) for _ in range(0, steps, 64))
     return frames / steps + _BOOKKEEPING_BYTES
 
 

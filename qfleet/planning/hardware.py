@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from qfleet_core.config import SPARSE_NETWORKS, Config
-from qfleet_core.spec import Spec
+from qfleet_core.data.spec import Spec
+from qfleet_core.settings.config import SPARSE_NETWORKS, Config
 
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")

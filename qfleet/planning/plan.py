@@ -5,13 +5,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from qfleet.planning import footprint, presets, record, rules, sizing
+from qfleet.planning import footprint, presets, rules, sizing, stored_config
 from qfleet.planning.hardware import Hardware
 from qfleet_actors.envs import catalog
-from qfleet_core import imports
-from qfleet_core.config import NETWORKS, Config
+from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError, did_you_mean
-from qfleet_core.spec import Spec
+from qfleet_core.settings import imports
+from qfleet_core.settings.config import NETWORKS, Config
 
 _BUILT_IN = {"network": NETWORKS, "loss": ("huber", "mse")}
 
@@ -20,7 +20,7 @@ _BUILT_IN = {"network": NETWORKS, "loss": ("huber", "mse")}
 class Plan:
     config: Config  # complete, with the user's code loaded and the device chosen
     spec: Spec
-    recorded: dict[str, Any]  # for config.yaml: it repeats the run on any hardware
+    stored: dict[str, Any]  # for config.yaml: it repeats the run on any hardware
     actors: int  # to start with
     hardware: Hardware
 
@@ -44,7 +44,7 @@ def make_plan(asked: Config, hardware: Hardware, inherited: Collection[str] = ()
     if config.seed is None:
         config = config.replace(seed=secrets.randbelow(2**31))
     rules.check(config, [key for key in asked.given() if key not in inherited], bool(game))
-    recorded = record.describe(config, bool(game))
+    stored = stored_config.describe(config, bool(game))
 
     config = config.replace(**code, **(rules.NO_REPLAY if config.replay == "off" else {}))
     _check_network(config, spec)
@@ -52,10 +52,10 @@ def make_plan(asked: Config, hardware: Hardware, inherited: Collection[str] = ()
     actors = sizing.first_actors(config, spec, hardware)
     if hardware.memory:
         footprint.check_memory(config, spec, hardware.memory)
-    return Plan(config, spec, recorded, actors, hardware)
+    return Plan(config, spec, stored, actors, hardware)
 
 
-def load_code(config: Config, keys: Collection[str] = record.CODE) -> dict[str, Any]:
+def load_code(config: Config, keys: Collection[str] = stored_config.CODE) -> dict[str, Any]:
     """The settings that name code, as callables."""
     code = {}
     if "env" in keys and isinstance(config.env, str) and not catalog.find_game(config.env):
@@ -120,7 +120,7 @@ def _check_network(config: Config, spec: Spec) -> None:
         return
     import torch
 
-    from qfleet_core.network import QNetwork
+    from qfleet_core.agent.network import QNetwork
 
     try:
         with torch.random.fork_rng(devices=[]):

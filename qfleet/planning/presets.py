@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from qfleet_core.config import Config
-from qfleet_core.spec import Spec
+from qfleet_core.data.spec import Spec
+from qfleet_core.settings.config import Config
 
 Settings = dict[str, Any]
 

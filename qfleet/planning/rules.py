@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterable
 
-from qfleet_core.config import Config
 from qfleet_core.errors import QfleetError
+from qfleet_core.settings.config import Config
 
 BUDGET = ("steps", "episodes", "time", "until_score")
 PLACEMENT = (

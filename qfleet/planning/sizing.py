@@ -1,9 +1,9 @@
 """How many actors and shards suit the hardware."""
 
 from qfleet.planning.hardware import Hardware, learner_threads
-from qfleet_core.config import MAX_ACTORS, Config
+from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
-from qfleet_core.spec import Spec
+from qfleet_core.settings.config import MAX_ACTORS, Config
 
 
 def shards(config: Config, device: str, hardware: Hardware) -> int:

@@ -2,16 +2,17 @@
 
 import math
 
-from qfleet.planning import config_file, footprint, hardware, rules, sizing
+from qfleet.planning import footprint, hardware, rules, sizing
 from qfleet.planning.plan import Plan
 from qfleet.status_view import count
+from qfleet_core.settings import config_file
 
 # Resident memory before any replay, measured with the Nature network and the CPU build of torch.
 _PROCESS_BYTES = {"with torch": 0.45e9, "shard": 0.2e9, "ray": 0.75e9}
 
 
 def headline(plan: Plan) -> str:
-    config, recorded = plan.config, plan.recorded
+    config, stored = plan.config, plan.stored
     budget = {
         "steps": f"{config.steps or 0:,} steps",
         "episodes": f"{config.episodes or 0:,} episodes",
@@ -23,7 +24,7 @@ def headline(plan: Plan) -> str:
     most = sizing.auto_limit(config, plan.spec, plan.hardware) if config.actors == "auto" else 0
     growing = " (more as needed)" if plan.hardware.autoscaling else f" (up to {most})"
     return (
-        f"Training {recorded['env']} with the {config.preset} preset and seed {config.seed}, "
+        f"Training {stored['env']} with the {config.preset} preset and seed {config.seed}, "
         f"until {until or 'it is stopped'}.\n"
         f"{count(plan.actors, 'actor')}{growing * (most > plan.actors)} with {envs} each, "
         f"{count(config.shards, 'shard')} and a learner on {config.device}, "
@@ -67,11 +68,11 @@ def dry_run(plan: Plan) -> str:
     }
     table = "\n".join(f"{name:<11}{text}" for name, text in rows.items())
     opening = "\n".join([headline(plan), *warnings(plan)])
-    return f"{opening}\n\n{table}\n\n{config_file.dump(plan.recorded)}"
+    return f"{opening}\n\n{table}\n\n{config_file.dump(plan.stored)}"
 
 
 def _weight_bytes(plan: Plan) -> int:
-    from qfleet_core.network import QNetwork
+    from qfleet_core.agent.network import QNetwork
 
     return sum(t.nbytes for t in QNetwork(plan.config, plan.spec).state_dict().values())
 

@@ -18,9 +18,9 @@ from qfleet.policy import Policy
 from qfleet.results.destination import require_destination
 from qfleet_actors.envs import atari
 from qfleet_actors.envs.catalog import find_game
+from qfleet_core.agent.network import QNetwork
 from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically
-from qfleet_core.network import QNetwork
 
 FORMAT = 1
 OPSET = 18

@@ -20,10 +20,10 @@ from qfleet_actors.envs.catalog import make_env
 from qfleet_actors.envs.gym import GymEnv
 from qfleet_actors.evaluator import play
 from qfleet_actors.scores import Scores
-from qfleet_core.config import Config
+from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically
-from qfleet_core.spec import Spec
+from qfleet_core.settings.config import Config
 
 _ATARI_FPS = 60
 _DEFAULT_FPS = 10

@@ -1,6 +1,6 @@
 """The files of a journal.
 
-`NAME.segments` is a run of records, each an Insert message behind its two lengths and a CRC-32.
+`NAME.segments` is a run of entries, each an Insert message behind its two lengths and a CRC-32.
 `NAME.priorities` holds recent priorities, as float32, and their CRC-32. NAME is a number that
 sorts by age. A chunk needs no other, so chunks can be dealt out to any number of shards.
 """
@@ -14,11 +14,11 @@ from typing import BinaryIO
 
 import numpy as np
 
-from qfleet_core.spec import Spec
+from qfleet_core.data.spec import Spec
 from qfleet_replay import protocol
 from qfleet_replay.protocol import Insert
 
-_RECORD = struct.Struct("<III")
+_ENTRY = struct.Struct("<III")
 
 
 def chunk_path(folder: Path, stamp: int) -> Path:
@@ -29,17 +29,17 @@ def priorities_path(chunk: Path) -> Path:
     return chunk.with_suffix(".priorities")
 
 
-def pack_record(message: Insert) -> bytes:
+def pack_entry(message: Insert) -> bytes:
     header, frames = protocol.pack(message)
     checksum = zlib.crc32(frames, zlib.crc32(header))
-    return _RECORD.pack(len(header), len(frames), checksum) + header + frames
+    return _ENTRY.pack(len(header), len(frames), checksum) + header + frames
 
 
 def read_chunk(path: Path, spec: Spec) -> Iterator[Insert]:
-    """Yields the records up to the first damaged one, which is a ValueError."""
+    """Yields the entries up to the first damaged one, which is a ValueError."""
     data = memoryview(path.read_bytes())
     while data:
-        message, data = _unpack_record(data)
+        message, data = _unpack_entry(data)
         protocol.check_insert(message, spec)
         yield message
 
@@ -56,10 +56,10 @@ def slice_chunk(path: Path, first: int, stop: int) -> bytes:
         for offset, end, length in _index(file):
             if first < seen + length and seen < stop:
                 file.seek(offset)
-                record = file.read(end - offset)
+                entry = file.read(end - offset)
                 whole = first <= seen and seen + length <= stop
                 rows = slice(max(0, first - seen), stop - seen)
-                parts.append(record if whole else _slice_record(record, rows))
+                parts.append(entry if whole else _slice_entry(entry, rows))
             seen += length
         if stop >= seen:
             file.seek(end)
@@ -80,41 +80,41 @@ def read_priorities(chunk: Path) -> np.ndarray:
     return np.frombuffer(data[:-4] if intact else b"", "<f4")
 
 
-def _unpack_record(data: memoryview) -> tuple[Insert, memoryview]:
-    """The first record, and the bytes after it."""
-    if len(data) < _RECORD.size:
-        raise ValueError("a record is cut short")
-    header_bytes, frame_bytes, checksum = _RECORD.unpack_from(data)
-    stop = _RECORD.size + header_bytes + frame_bytes
-    body = data[_RECORD.size : stop]
+def _unpack_entry(data: memoryview) -> tuple[Insert, memoryview]:
+    """The first entry, and the bytes after it."""
+    if len(data) < _ENTRY.size:
+        raise ValueError("an entry is cut short")
+    header_bytes, frame_bytes, checksum = _ENTRY.unpack_from(data)
+    stop = _ENTRY.size + header_bytes + frame_bytes
+    body = data[_ENTRY.size : stop]
     if zlib.crc32(body) != checksum:
-        raise ValueError("a record does not match its checksum")
+        raise ValueError("an entry does not match its checksum")
     return _unpack_insert(body[:header_bytes], bytes(body[header_bytes:])), data[stop:]
 
 
 def _unpack_insert(header: bytes | memoryview, frames: bytes) -> Insert:
     message = protocol.unpack([header, frames])
     if not isinstance(message, Insert):
-        raise ValueError("a record is no segment")
+        raise ValueError("an entry is no segment")
     return message
 
 
-def _slice_record(record: bytes, rows: slice) -> bytes:
+def _slice_entry(entry: bytes, rows: slice) -> bytes:
     try:
-        message, _ = _unpack_record(memoryview(record))
+        message, _ = _unpack_entry(memoryview(entry))
     except ValueError:
-        return record  # a new checksum would hide the damage
+        return entry  # a new checksum would hide the damage
     priorities = None if message.priorities is None else message.priorities[rows]
-    return pack_record(message._replace(segment=message.segment.part(rows), priorities=priorities))
+    return pack_entry(message._replace(segment=message.segment.part(rows), priorities=priorities))
 
 
 def _index(file: BinaryIO) -> Iterator[tuple[int, int, int]]:
-    """Where each record starts and ends, and its transitions. It skips the frames, unchecked."""
+    """Where each entry starts and ends, and its transitions. It skips the frames, unchecked."""
     offset, size = 0, os.fstat(file.fileno()).st_size
-    while offset + _RECORD.size <= size:
+    while offset + _ENTRY.size <= size:
         file.seek(offset)
-        header_bytes, frame_bytes, _ = _RECORD.unpack(file.read(_RECORD.size))
-        end = offset + _RECORD.size + header_bytes + frame_bytes
+        header_bytes, frame_bytes, _ = _ENTRY.unpack(file.read(_ENTRY.size))
+        end = offset + _ENTRY.size + header_bytes + frame_bytes
         if end > size:
             return
         try:

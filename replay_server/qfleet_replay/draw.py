@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from qfleet_core.segment import ROW
-from qfleet_core.spec import Spec
+from qfleet_core.data.spec import Spec
+from qfleet_core.data.transitions import ROW
 from qfleet_replay.protocol import Drawn
 
 
@@ -18,7 +18,7 @@ class Draw:
         self.rows = np.empty(sum(map(len, places.values())), ROW)
         self.probabilities = np.empty(len(self.rows))
         for shard, part in parts.items():
-            self.rows[places[shard]] = part.segment.rows
+            self.rows[places[shard]] = part.transitions.rows
             # The chance that was really used: of this shard, then of this item within it.
             self.probabilities[places[shard]] = shares[shard] * part.probabilities
 
@@ -35,4 +35,4 @@ class Draw:
         for shard, part in self.parts.items():
             first, stop = self.places[shard].searchsorted((start, start + len(out)))
             places = self.places[shard][first:stop] - start
-            part.segment.decode(spec, slice(first, stop), places, out, next_out)
+            part.transitions.decode(spec, slice(first, stop), places, out, next_out)

@@ -9,13 +9,13 @@ from typing import BinaryIO
 
 import numpy as np
 
+from qfleet_core.data.spec import Spec
 from qfleet_core.files import write_atomically, writing
 from qfleet_core.heartbeat import beat
-from qfleet_core.spec import Spec
 from qfleet_replay.chunks import (
     chunk_path,
+    pack_entry,
     pack_priorities,
-    pack_record,
     priorities_path,
     read_chunk,
     read_priorities,
@@ -60,7 +60,7 @@ class Journal:
         chunk = self._chunks[-1]
         with writing(chunk.path):
             self._file = self._file or chunk.path.open("ab")
-            self._file.write(pack_record(message))
+            self._file.write(pack_entry(message))
             self._file.flush()
         chunk.stop_key = store.next_key
         full = chunk.stop_key - chunk.first_key >= max(256, store.capacity / _CHUNKS)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
-from qfleet_core.config import Config
-from qfleet_core.segment import ROW, Segment
-from qfleet_core.spec import Spec
+from qfleet_core.data.spec import Spec
+from qfleet_core.data.transitions import ROW, Transitions
+from qfleet_core.settings.config import Config
 
 MAX_MESSAGE_BYTES = 2**28  # to a shard, unless one step of an actor takes more
 MAX_SAMPLE = 2**16
@@ -22,7 +22,7 @@ class Insert(NamedTuple):
     """Actor to shard. The answer is an Ack, once the learner has released the segment."""
 
     ticket: int
-    segment: Segment
+    segment: Transitions
     priorities: np.ndarray | None
     last: bool  # answer at once: the actor is about to leave
 
@@ -63,7 +63,7 @@ class Sample(NamedTuple):
 class Drawn(NamedTuple):
     ticket: int
     epoch: int  # changes when the shard restarts, and with it what the keys mean
-    segment: Segment
+    transitions: Transitions
     keys: np.ndarray
     probabilities: np.ndarray  # within this shard
 
@@ -90,7 +90,7 @@ def pack(message: Message) -> Parts:
     frames: bytes | memoryview = b""
     value: Any
     for name, value in zip(message._fields, message, strict=True):
-        if isinstance(value, Segment):
+        if isinstance(value, Transitions):
             value, frames = value.rows.tobytes(), value.frames
         elif isinstance(value, np.ndarray):
             value = value.astype(_DTYPES[name], copy=False).tobytes()
@@ -110,8 +110,8 @@ def unpack(parts: Parts) -> Message:
 
 
 def _read(name: str, type_: Any, value: Any, frames: bytes | memoryview) -> Any:
-    if type_ is Segment:
-        return Segment(np.frombuffer(value, ROW), frames)
+    if type_ is Transitions:
+        return Transitions(np.frombuffer(value, ROW), frames)
     if name in _DTYPES and value is not None:
         value = np.frombuffer(value, _DTYPES[name])
     if not isinstance(value, type_):

@@ -31,7 +31,7 @@ class _Piece(NamedTuple):
     stop: int
 
 
-def deal_chunks(root: Path, folders: list[Path], capacity: int) -> None:
+def reshard(root: Path, folders: list[Path], capacity: int) -> None:
     """Share the transitions in all folders of `root` evenly between these folders.
 
     `capacity` is that of the whole replay.

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from qfleet_core.config import Config
+from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
 from qfleet_core.roles import Directive, Report
-from qfleet_core.spec import Spec
+from qfleet_core.settings.config import Config
 from qfleet_replay import protocol
 from qfleet_replay.gate import Gate
 from qfleet_replay.journal import Journal

@@ -14,7 +14,7 @@ from pathlib import Path
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
-from qfleet_core.config import MAX_ACTORS
+from qfleet_core.settings.config import MAX_ACTORS
 from qfleet_replay import protocol
 from qfleet_replay.protocol import Message
 

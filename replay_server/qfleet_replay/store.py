@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qfleet_core.segment import END, ROW, Segment
+from qfleet_core.data.transitions import END, ROW, Transitions
 
 
 class Store:
@@ -32,7 +32,7 @@ class Store:
     def nbytes(self) -> int:
         return self._frame_bytes + len(self) * (self._rows.itemsize + self._segment_of.itemsize)
 
-    def add(self, segment: Segment) -> np.ndarray:
+    def add(self, segment: Transitions) -> np.ndarray:
         """Returns the keys of the rows kept: the last ones, if the segment outgrows the store."""
         self.next_key += len(segment)
         rows = segment.rows[-self.capacity :]
@@ -54,8 +54,8 @@ class Store:
     def keys_in(self, slots: np.ndarray) -> np.ndarray:
         return self.oldest_key + (slots - self.oldest_key) % self.capacity
 
-    def gather(self, slots: np.ndarray) -> Segment:
-        """These transitions as a segment of their own."""
+    def gather(self, slots: np.ndarray) -> Transitions:
+        """These transitions, with only the frames that they need."""
         rows = self._rows.take(slots)
         spans = zip(
             self._segment_of[slots].tolist(),
@@ -67,4 +67,4 @@ class Store:
         lengths = rows["stop"] - rows["start"]
         rows["stop"] = lengths.cumsum()
         rows["start"] = rows["stop"] - lengths
-        return Segment(rows, b"".join([*clips, END]))
+        return Transitions(rows, b"".join([*clips, END]))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qfleet_core.compiling import compiled
+from qfleet_core.kernels.compiling import compiled
 
 
 class SumTree:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qfleet_core.segment import Segment
+from qfleet_core.data.transitions import Transitions
 from qfleet_replay.store import Store
 from qfleet_replay.sum_tree import SumTree
 
@@ -28,7 +28,7 @@ class Table:
     def nbytes(self) -> int:
         return self.store.nbytes + (16 * len(self.store) if self._tree else 0)
 
-    def insert(self, segment: Segment, priorities: np.ndarray | None) -> None:
+    def insert(self, segment: Transitions, priorities: np.ndarray | None) -> None:
         """Without priorities, the transitions start at the recent maximum."""
         keys = self.store.add(segment)
         if self._tree:
@@ -36,7 +36,7 @@ class Table:
                 priorities = np.full(len(keys), self._recent_max)
             self._set(keys, priorities[-len(keys) :])
 
-    def sample(self, count: int) -> tuple[Segment, np.ndarray, np.ndarray]:
+    def sample(self, count: int) -> tuple[Transitions, np.ndarray, np.ndarray]:
         """Independent draws, their keys, and the probability of each."""
         if self._tree:
             slots = self._tree.find(self._rng.random(count) * self.mass)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qfleet_core.segment import Segment
+from qfleet_core.data.transitions import Transitions
 from qfleet_replay.protocol import Ack, Insert, Remind
 from qfleet_replay.transport import Links
 
@@ -14,7 +14,7 @@ _REMIND_SECONDS = 2.0
 
 
 class Writer:
-    """Deals segments to the shards in turn, with one credit: each waits for the last one's Ack."""
+    """Sends segments to the shards in turn, with one credit: each waits for the last one's Ack."""
 
     def __init__(self, links: Links, first_shard: int = 0) -> None:
         self._links = links
@@ -41,7 +41,9 @@ class Writer:
             self._remind_at = now + min(15 * _REMIND_SECONDS, now - self._sent_at)
         return self._owing is None
 
-    def send(self, segment: Segment, priorities: np.ndarray | None, *, last: bool = False) -> None:
+    def send(
+        self, segment: Transitions, priorities: np.ndarray | None, *, last: bool = False
+    ) -> None:
         """A last segment needs no credit. It follows the one before, so its Ack covers both."""
         if not self._live:
             return

@@ -5,9 +5,9 @@ from ale_py import Action, ALEInterface, LoggerMode, roms
 
 from qfleet_actors.envs.base import Outcome
 from qfleet_actors.envs.screen import SIDE, Screen
-from qfleet_core.config import Config
+from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
-from qfleet_core.spec import Spec
+from qfleet_core.settings.config import Config
 
 STACK = 4
 MAX_FRAMES = 108_000

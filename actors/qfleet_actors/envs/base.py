@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from qfleet_core.spec import Spec
+from qfleet_core.data.spec import Spec
 
 
 class Outcome(NamedTuple):

@@ -4,9 +4,9 @@ import numpy as np
 
 from qfleet_actors.envs.base import Env, Outcome
 from qfleet_actors.envs.catalog import make_env
-from qfleet_core.config import Config
 from qfleet_core.errors import QfleetError
 from qfleet_core.heartbeat import beat
+from qfleet_core.settings.config import Config
 
 
 class EnvBatch:

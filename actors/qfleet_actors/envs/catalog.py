@@ -13,9 +13,9 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from qfleet_actors.envs.base import Env
 from qfleet_actors.envs.gridworld import Gridworld
 from qfleet_actors.envs.gym import GymEnv
-from qfleet_core import imports
-from qfleet_core.config import Code, Config
 from qfleet_core.errors import QfleetError, did_you_mean
+from qfleet_core.settings import imports
+from qfleet_core.settings.config import Code, Config
 
 _ALE_ID = re.compile(
     r"(?:ale_py:)?(?:ALE/)?(.+?)(?:NoFrameskip|Deterministic)?(?:-v([045]))?", re.I

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from qfleet_actors.envs.base import Outcome
+from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
-from qfleet_core.spec import Spec
 
 MAX_ACTIONS = 2**16
 MAX_OBSERVATION_BYTES = 2**22

@@ -9,8 +9,8 @@ import math
 import numpy as np
 from ale_py import ALEInterface
 
-from qfleet_core.compiling import compiled
-from qfleet_core.words import load_word, store_word
+from qfleet_core.kernels.compiling import compiled
+from qfleet_core.kernels.unaligned import load_word, store_word
 
 SIDE = 84
 _UNSEEN = 255  # palette indices are even

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qfleet_core.config import SPARSE_NETWORKS, Code
-from qfleet_core.scatter import can_scatter, scatter
-from qfleet_core.users_torso import users_torso
-from qfleet_core.wiring import Wiring, wire_convolution
+from qfleet_core.agent.user_torso import user_torso
+from qfleet_core.kernels.scatter import can_scatter, scatter
+from qfleet_core.kernels.sparse_layout import SparseLayout, convolution_layout
+from qfleet_core.settings.config import SPARSE_NETWORKS, Code
 
 
 class ConvPlan(NamedTuple):
@@ -58,20 +58,20 @@ class SparseTorso(ConvTorso):
 
     def __init__(self, shape: tuple[int, ...], plan: ConvPlan) -> None:
         super().__init__(shape, plan, bias=False)
-        self._wirings: list[Wiring] = []
+        self._layouts: list[SparseLayout] = []
         for i, (conv, inputs) in enumerate(zip(self.convs, self._maps, strict=True)):
             assert isinstance(conv, nn.Conv2d)
             weight = _SPARSE_INIT * conv.weight.detach().permute(2, 3, 1, 0).contiguous()
             conv.weight = nn.Parameter(weight.permute(3, 2, 0, 1))  # in memory as `scatter` reads
-            self._wirings.append(wire_convolution(inputs, conv, rectify=i > 0))
+            self._layouts.append(convolution_layout(inputs, conv, rectify=i > 0))
 
     def forward(self, x: Tensor) -> Tensor:
         if not can_scatter(x):
             return super().forward(x).flatten(1)
         x = x.permute(0, 2, 3, 1).flatten(1)
         conv: Any
-        for conv, wiring in zip(self.convs, self._wirings, strict=True):
-            x = scatter(x, conv.weight.permute(2, 3, 1, 0), wiring)
+        for conv, layout in zip(self.convs, self._layouts, strict=True):
+            x = scatter(x, conv.weight.permute(2, 3, 1, 0), layout)
         return x.relu_()
 
 
@@ -110,4 +110,4 @@ def make_torso(network: Code, shape: tuple[int, ...]) -> nn.Module:
     if isinstance(network, str):
         torso = SparseTorso if network in SPARSE_NETWORKS else ConvTorso
         return torso(shape, CONV_PLANS[network])
-    return users_torso(network, shape)
+    return user_torso(network, shape)

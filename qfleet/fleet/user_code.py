@@ -11,13 +11,13 @@ from typing import Any
 
 from ray import cloudpickle
 
-from qfleet_core import imports
-from qfleet_core.config import Config
 from qfleet_core.errors import QfleetError
+from qfleet_core.settings import imports
+from qfleet_core.settings.config import Config
 
 
 @dataclass(frozen=True)
-class Parcel:
+class UserCode:
     """A config, with the source of each module of the user's that the driver has imported.
 
     It stays pickled until a role has prepared its process for the user's code.
@@ -29,7 +29,7 @@ class Parcel:
     home: str | None
 
     @staticmethod
-    def pack(config: Config) -> "Parcel":
+    def pack(config: Config) -> "UserCode":
         try:
             settings = cloudpickle.dumps(config.given())
         except Exception as error:
@@ -43,7 +43,7 @@ class Parcel:
             if own and (file := Path(str(module.__file__))).is_file():
                 sources[name] = (str(file), file.read_bytes())
         search_path = [str(Path(folder).absolute()) for folder in sys.path]
-        return Parcel(settings, sources, search_path, os.environ.get("HOME"))
+        return UserCode(settings, sources, search_path, os.environ.get("HOME"))
 
     def unpack(self, on_drivers_node: bool) -> Config:
         if on_drivers_node:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qfleet_core.errors import QfleetError
 
 
-def users_torso(network: Callable[..., Any], shape: tuple[int, ...]) -> nn.Module:
+def user_torso(network: Callable[..., Any], shape: tuple[int, ...]) -> nn.Module:
     return nn.Sequential(_Contiguous(), _build(network, shape))
 
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qfleet_core.lanes import MASK_LANES
+from qfleet_core.kernels.simd import MASK_LANES
 
 _CACHED_WEIGHTS = 2**15  # floats that stay in the second-level cache, beside their gradients
 
 
-class Wiring(NamedTuple):
+class SparseLayout(NamedTuple):
     links: np.ndarray  # [positions, links, 2]: a block and a place, or -1 for no link
     channels: int
     width: int
@@ -22,19 +22,19 @@ class Wiring(NamedTuple):
     span: int  # inputs to do for the whole batch before the next ones
 
 
-def wire_convolution(shape: tuple[int, ...], conv: Any, rectify: bool) -> Wiring:
+def convolution_layout(shape: tuple[int, ...], conv: Any, rectify: bool) -> SparseLayout:
     """For inputs [H, W, C] and a Conv2d's weights as [kernel rows, kernel columns, C, width]."""
     kernel, width = conv.kernel_size, conv.out_channels
-    axes = map(_wire_axis, shape[:2], kernel, conv.stride, conv.padding)
+    axes = map(_axis_links, shape[:2], kernel, conv.stride, conv.padding)
     (rows, height), (columns, across) = axes
     rows, columns = rows[:, None, :, None], columns[None, :, None, :]
     links = rows * (kernel[1], across) + columns
     links = np.where((rows < 0) | (columns < 0), -1, links).reshape(shape[0] * shape[1], -1, 2)
     links = np.ascontiguousarray(links, np.int32)
-    return Wiring(links, shape[2], width, height * across, rectify, len(links) * shape[2])
+    return SparseLayout(links, shape[2], width, height * across, rectify, len(links) * shape[2])
 
 
-def _wire_axis(side: int, kernel: int, stride: int, padding: int) -> tuple[np.ndarray, int]:
+def _axis_links(side: int, kernel: int, stride: int, padding: int) -> tuple[np.ndarray, int]:
     """[side, links, 2] of the kernel's entry and the output that it reaches, and the outputs."""
     outputs = (side + 2 * padding - kernel) // stride + 1
     padded = np.arange(side)[:, None] + padding
@@ -44,7 +44,7 @@ def _wire_axis(side: int, kernel: int, stride: int, padding: int) -> tuple[np.nd
     return np.where(real[..., None], np.stack([entry, output], 2), -1), outputs
 
 
-def wire_dense(inputs: int, width: int) -> Wiring:
+def dense_layout(inputs: int, width: int) -> SparseLayout:
     """For weights [inputs, width]."""
     span = MASK_LANES * max(1, _CACHED_WEIGHTS // (MASK_LANES * width))
-    return Wiring(np.zeros((1, 1, 2), np.int32), inputs, width, 1, False, span)
+    return SparseLayout(np.zeros((1, 1, 2), np.int32), inputs, width, 1, False, span)

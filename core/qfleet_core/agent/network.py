@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from qfleet_core.config import Config
+from qfleet_core.agent.convolutions import SparseTorso, make_torso, pooling_for
+from qfleet_core.agent.layers import Input, NoisyLinear, SparseLinear
+from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
-from qfleet_core.layers import Input, NoisyLinear, SparseLinear
 from qfleet_core.roles import Weights
-from qfleet_core.spec import Spec
-from qfleet_core.torsos import SparseTorso, make_torso, pooling_for
+from qfleet_core.settings.config import Config
 
 
 class QNetwork(nn.Module):

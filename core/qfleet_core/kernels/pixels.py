@@ -8,7 +8,7 @@ import functools
 
 import numpy as np
 
-from qfleet_core.compiling import Kernel, compiled_for
+from qfleet_core.kernels.compiling import Kernel, compiled_for
 
 
 @functools.cache

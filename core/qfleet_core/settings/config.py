@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from qfleet_core import quantities
 from qfleet_core.errors import QfleetError, did_you_mean
+from qfleet_core.settings import quantities
 
 
 def _widths(value: object) -> object:

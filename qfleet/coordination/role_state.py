@@ -16,7 +16,7 @@ class _Reading(NamedTuple):
 
 
 @dataclass
-class Member:
+class RoleState:
     name: str
     kind: Kind
     index: int

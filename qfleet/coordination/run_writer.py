@@ -9,11 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from qfleet.checkpoints import Checkpoints
-from qfleet.coordination.tally import CARRIED, Tally
+from qfleet.coordination.run_stats import CARRIED, RunStats
 from qfleet.run import Run
 from qfleet_actors.scores import Evaluation
-from qfleet_core.config import Config
 from qfleet_core.files import writing
+from qfleet_core.settings.config import Config
 from qfleet_learner.checkpoint import Checkpoint
 
 Listener = Callable[[dict[str, Any]], object]
@@ -22,13 +22,13 @@ _STATUS_SECONDS = 0.3
 _SCORES_IN_A_RECORD = 1000
 
 
-class Scribe:
-    def __init__(self, run: Run, config: Config, tally: Tally) -> None:
+class RunWriter:
+    def __init__(self, run: Run, config: Config, stats: RunStats) -> None:
         self.on_record: list[Listener] = []
         self.on_status: list[Listener] = []
         self._run = run
         self._keep = config.keep_checkpoints
-        self._tally = tally
+        self._stats = stats
         self._checkpoints = Checkpoints(run)
         self._best = self._checkpoints.best_score()
         self._scores: deque[float] = deque(maxlen=_SCORES_IN_A_RECORD)
@@ -46,7 +46,7 @@ class Scribe:
         if time.monotonic() - self._status_at >= self._status_seconds:
             self.status()
         # Every second at first and once a minute after ten hours, so that the file stays small.
-        facts, pause = self._tally.facts, min(60, max(1, self._tally.wall_seconds / 600))
+        facts, pause = self._stats.facts, min(60, max(1, self._stats.wall_seconds / 600))
         training = facts["state"] == "running" and not facts["ending"]
         if training and time.monotonic() - self._record_at >= pause:
             self.progress()
@@ -55,32 +55,32 @@ class Scribe:
     @property
     def _status_seconds(self) -> float:
         """It lists every role, so a large fleet's is written less often."""
-        return max(_STATUS_SECONDS, math.sqrt(len(self._tally.members)) / 20)
+        return max(_STATUS_SECONDS, math.sqrt(len(self._stats.roles)) / 20)
 
     def status(self) -> None:
         self._status_at = time.monotonic()
-        status = self._tally.status()
+        status = self._stats.status()
         self._run.write_status(status, self._status_seconds)
         for listener in self.on_status:
             listener(status)
 
     def progress(self) -> None:
-        if self._tally.totals["steps"]:
+        if self._stats.totals["steps"]:
             scores = list(self._scores)
             self._scores.clear()
-            self._record("train", **self._tally.figures(), scores=scores)
+            self._record("train", **self._stats.figures(), scores=scores)
 
     def episode(self, score: float) -> None:
-        self._tally.scores.append(score)
+        self._stats.scores.append(score)
         self._scores.append(score)
 
     def event(self, message: str) -> None:
-        self._tally.events.append({"wall_seconds": self._tally.wall_seconds, "message": message})
+        self._stats.events.append({"wall_seconds": self._stats.wall_seconds, "message": message})
         self._record("event", message=message)
 
     def evaluation(self, evaluation: Evaluation) -> None:
         result, weights = evaluation.result, evaluation.weights
-        self._tally.facts |= {
+        self._stats.facts |= {
             "eval_score": result.mean,
             "eval_at_steps": evaluation.fleet_steps,
             "eval_at_updates": weights.version,
@@ -91,7 +91,7 @@ class Scribe:
             self._save(self._checkpoints.save, "best", checkpoint)
         if evaluation.solved:
             self._checkpoints.save("solved", checkpoint)  # before the status can point to it
-            self._tally.facts["solved"] = True
+            self._stats.facts["solved"] = True
         self._record(
             "eval",
             steps=evaluation.fleet_steps,
@@ -102,8 +102,8 @@ class Scribe:
         )
 
     def checkpoint(self, checkpoint: Checkpoint) -> None:
-        totals = {key: self._tally.totals[key] for key in CARRIED}
-        checkpoint = checkpoint.noting(wall_seconds=self._tally.wall_seconds, **totals)
+        totals = {key: self._stats.totals[key] for key in CARRIED}
+        checkpoint = checkpoint.noting(wall_seconds=self._stats.wall_seconds, **totals)
         self._save(self._checkpoints.save_periodic, checkpoint, self._keep)
 
     def finish_saving(self) -> None:
@@ -114,7 +114,7 @@ class Scribe:
         self._saving.append(self._saver.submit(save, *arguments))
 
     def _record(self, kind: str, **values: Any) -> None:
-        when = {"wall_seconds": self._tally.wall_seconds, "steps": self._tally.totals["steps"]}
+        when = {"wall_seconds": self._stats.wall_seconds, "steps": self._stats.totals["steps"]}
         record = {"kind": kind} | when | values
         with writing(self._metrics), self._metrics.open("a") as file:
             file.write(json.dumps(record) + "\n")

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qfleet_core.pixels import pixel_kernel
-from qfleet_core.scatter import can_scatter, scatter
-from qfleet_core.spec import Spec
-from qfleet_core.wiring import wire_dense
+from qfleet_core.data.spec import Spec
+from qfleet_core.kernels.pixels import pixel_kernel
+from qfleet_core.kernels.scatter import can_scatter, scatter
+from qfleet_core.kernels.sparse_layout import dense_layout
 
 
 class Input(nn.Module):
@@ -91,12 +91,12 @@ class SparseLinear(nn.Linear):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs)
         self.weight = nn.Parameter(self.weight.detach().T.contiguous().T)  # as `scatter` reads
-        self._wiring = wire_dense(inputs, outputs)
+        self._layout = dense_layout(inputs, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         if not can_scatter(x):
             return super().forward(x)
-        return scatter(x, self.weight.T, self._wiring) + self.bias
+        return scatter(x, self.weight.T, self._layout) + self.bias
 
 
 class NoisyLinear(nn.Linear):

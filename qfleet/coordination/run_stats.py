@@ -8,10 +8,10 @@ from typing import Any
 
 from qfleet.coordination import bottleneck
 from qfleet.coordination.bottleneck import Diagnosis
-from qfleet.coordination.member import Member
+from qfleet.coordination.role_state import RoleState
 from qfleet.fleet.base import Kind
 from qfleet.run import LIVE, score_is_final
-from qfleet_core.config import MAX_ACTORS, Config
+from qfleet_core.settings.config import MAX_ACTORS, Config
 
 # The totals that go on over a resume.
 CARRIED = ("steps", "episodes", "inserts", "late_priorities", "bad_messages", "restarts")
@@ -21,14 +21,14 @@ _REPLAY = ("replay_size", "replay_bytes")
 _SCORES = ("train_score", "eval_score", "eval_at_steps", "eval_at_updates")
 
 
-class Tally:
+class RunStats:
     def __init__(
         self, config: Config, before: dict[str, Any], scores: Iterable[float], started: float
     ) -> None:
         """A resumed run goes on from the status `before`, and from these episodes' scores."""
         self._config = config
         self._started = started - before.get("wall_seconds", 0.0)
-        self.members: dict[str, Member] = {}
+        self.roles: dict[str, RoleState] = {}
         self.totals = Counter({key: before.get(key, 0) for key in (*CARRIED, "updates")})
         self.scores: deque[float] = deque(scores, _RECENT_EPISODES)
         self.events: deque[dict[str, Any]] = deque(before.get("events", ()), _RECENT_EVENTS)
@@ -54,20 +54,20 @@ class Tally:
         """Over fewer episodes than `train_score`, so it lags less."""
         return fmean(list(self.scores)[-_LATEST_EPISODES:]) if self.scores else None
 
-    def of_kind(self, kind: Kind) -> list[Member]:
-        return [member for member in self.members.values() if member.kind == kind]
+    def of_kind(self, kind: Kind) -> list[RoleState]:
+        return [role for role in self.roles.values() if role.kind == kind]
 
     def _diagnose(self) -> Diagnosis:
         """An ended run keeps the last diagnosis of its training."""
-        if self.facts["state"] not in LIVE or "learner" not in self.members:
+        if self.facts["state"] not in LIVE or "learner" not in self.roles:
             return self._diagnosis
-        evaluator = self.members.get("evaluator")
+        evaluator = self.roles.get("evaluator")
         if evaluator and evaluator.finish:
             stall = f"; the evaluator {evaluator.stall()}" * evaluator.stuck
             return Diagnosis(None, f"evaluating the final weights, which Ctrl-C skips{stall}")
         if not all(actor.finish for actor in self.of_kind("actor")):
             paced = self._config.samples_per_insert != "off"
-            self._diagnosis = bottleneck.diagnose(list(self.members.values()), paced)
+            self._diagnosis = bottleneck.diagnose(list(self.roles.values()), paced)
         return self._diagnosis
 
     def figures(self) -> dict[str, Any]:
@@ -101,15 +101,15 @@ class Tally:
             "eval_is_final": score_is_final(status),
             "bottleneck": diagnosis.stage,
             "advice": diagnosis.advice,
-            "roles": [member.describe() for member in self.members.values()],
+            "roles": [role.describe() for role in self.roles.values()],
             "events": list(self.events),
         }
 
 
-def _sum(members: list[Member], gauge: str) -> int:
-    return int(sum(member.gauges.get(gauge, 0) for member in members))
+def _sum(roles: list[RoleState], gauge: str) -> int:
+    return int(sum(role.gauges.get(gauge, 0) for role in roles))
 
 
-def _mean(members: list[Member], gauge: str) -> float | None:
-    values = [member.gauges[gauge] for member in members if gauge in member.gauges]
+def _mean(roles: list[RoleState], gauge: str) -> float | None:
+    values = [role.gauges[gauge] for role in roles if gauge in role.gauges]
     return fmean(values) if values else None

@@ -1,7 +1,7 @@
 """Keeps draws on order for the learner, as far as the replay ratio allows."""
 
-from qfleet_core.config import Config
-from qfleet_core.spec import Spec
+from qfleet_core.data.spec import Spec
+from qfleet_core.settings.config import Config
 from qfleet_replay.draw import Draw
 from qfleet_replay.limiter import Limiter
 from qfleet_replay.reader import Reader
@@ -18,7 +18,7 @@ def batches_per_draw(config: Config, spec: Spec) -> int:
     return max(1, min(16, samples // config.batch_size))
 
 
-class Feed:
+class Prefetcher:
     def __init__(self, config: Config, spec: Spec, reader: Reader) -> None:
         self.actors = 1  # that play
         self._reader = reader

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from qfleet_core import codec
-from qfleet_core.compiling import compiled
+from qfleet_core.data import codec
+from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
-from qfleet_core.spec import Spec
-from qfleet_core.words import copy_bytes, load_word
+from qfleet_core.kernels.compiling import compiled
+from qfleet_core.kernels.unaligned import copy_bytes, load_word
 
 # `frames[start:stop]` begins at a key frame. The observation's stack comes `skip` frames later,
 # and the next observation's `steps` frames after that.
@@ -29,7 +29,7 @@ END = bytes(codec.PADDING)
 
 
 @dataclass(frozen=True)
-class Segment:
+class Transitions:
     """Immutable and self-contained: no row refers to anything outside `frames`."""
 
     rows: np.ndarray
@@ -46,22 +46,22 @@ class Segment:
         return len(self.rows)
 
     @staticmethod
-    def join(parts: Sequence[tuple[np.ndarray, Any]]) -> "Segment":
+    def join(parts: Sequence[tuple[np.ndarray, Any]]) -> "Transitions":
         """One segment from pairs of rows and the frame bytes that they point into."""
         rows = np.concatenate([rows for rows, _ in parts], dtype=ROW)
         starts = np.cumsum([0] + [len(frames) for _, frames in parts[:-1]], dtype=np.uint32)
         shift = starts.repeat([len(rows) for rows, _ in parts])
         rows["start"] += shift
         rows["stop"] += shift
-        return Segment(rows, b"".join([*(frames for _, frames in parts), END]))
+        return Transitions(rows, b"".join([*(frames for _, frames in parts), END]))
 
-    def part(self, which: slice) -> "Segment":
+    def part(self, which: slice) -> "Transitions":
         """Some of the rows, with only the stretch of frames that they need."""
         rows = self.rows[which].copy()
         start, stop = rows["start"].min(), rows["stop"].max()
         rows["start"] -= start
         rows["stop"] -= start
-        return Segment.join([(rows, self.frames[start:stop])])
+        return Transitions.join([(rows, self.frames[start:stop])])
 
     def decode(
         self, spec: Spec, which: slice, places: np.ndarray, out: np.ndarray, next_out: np.ndarray

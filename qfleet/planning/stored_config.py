@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from qfleet.planning import config_file, rules
-from qfleet_core import imports
-from qfleet_core.config import Config
+from qfleet.planning import rules
 from qfleet_core.errors import QfleetError
+from qfleet_core.settings import config_file, imports
+from qfleet_core.settings.config import Config
 
 _LOST = "<not importable>"
 CODE = ("env", "network", "loss")
@@ -23,14 +23,14 @@ def describe(config: Config, atari: bool) -> dict[str, Any]:
     return settings
 
 
-def completed(recorded: dict[str, Any]) -> dict[str, Any]:
+def completed(stored: dict[str, Any]) -> dict[str, Any]:
     """A setting that is newer than a run takes its default, and not what its preset has today."""
-    return dict(Config(env="")) | recorded
+    return dict(Config(env="")) | stored
 
 
-def restore(recorded: dict[str, Any], needed: tuple[str, ...], **again: Any) -> Config:
+def restore(stored: dict[str, Any], needed: tuple[str, ...], **again: Any) -> Config:
     """`needed` names the code that the caller will run; what was lost of it must come `again`."""
-    settings = recorded | {key: value for key, value in again.items() if value is not None}
+    settings = stored | {key: value for key, value in again.items() if value is not None}
     for key in [
         key for key, value in settings.items() if isinstance(value, str) and value == _LOST
     ]:

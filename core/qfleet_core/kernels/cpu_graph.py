@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qfleet_core.config import Config
-from qfleet_core.spec import Spec
+from qfleet_core.data.spec import Spec
+from qfleet_core.settings.config import Config
 
 Result = TypeVar("Result")
 
@@ -27,7 +27,7 @@ def gains_from_playback(config: Config, spec: Spec) -> bool:
     return spec.kind == "vector" and can_be_recorded(config)
 
 
-class Playback(Generic[Result]):
+class CpuGraph(Generic[Result]):
     """`work` must read its input from the same tensors each time. Its result is overwritten."""
 
     def __init__(self, work: Callable[[], Result]) -> None:

@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from qfleet_core.words import address_in
+from qfleet_core.kernels.unaligned import address_in
 
 MASK_LANES = 64
 _PIECE = 16  # floats between a load and its store, so that registers do not spill

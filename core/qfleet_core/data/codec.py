@@ -12,8 +12,8 @@ decoding can start there. A frame that patches would not shrink is stored raw, a
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
-from qfleet_core.compiling import compiled, inlined
-from qfleet_core.words import copy_bytes, load_word, store_word
+from qfleet_core.kernels.compiling import compiled, inlined
+from qfleet_core.kernels.unaligned import copy_bytes, load_word, store_word
 
 RAW, KEY, DELTA = range(3)
 KEY_EVERY = 16  # more saves memory, fewer saves decoding

@@ -8,33 +8,33 @@ import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from qfleet_core.compiling import Kernel, compiled_for
-from qfleet_core.lanes import MASK_LANES, active_lanes, add_scaled, dot
-from qfleet_core.wiring import Wiring
+from qfleet_core.kernels.compiling import Kernel, compiled_for
+from qfleet_core.kernels.simd import MASK_LANES, active_lanes, add_scaled, dot
+from qfleet_core.kernels.sparse_layout import SparseLayout
 
 
 def can_scatter(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_exporting()
 
 
-def scatter(x: Tensor, weights: Tensor, wiring: Wiring) -> Tensor:
+def scatter(x: Tensor, weights: Tensor, layout: SparseLayout) -> Tensor:
     """[batch, positions * channels] -> [batch, places * width].
 
     Inputs that it skips get no gradient, which is exact after a ReLU.
     """
-    if x.shape[1:] != (len(wiring.links) * wiring.channels,):  # the kernel checks no bounds
+    if x.shape[1:] != (len(layout.links) * layout.channels,):  # the kernel checks no bounds
         raise ValueError(f"an input of shape {tuple(x.shape)} does not fit the layer")
-    out: Tensor = _Scatter.apply(x.contiguous(), weights.contiguous(), wiring)
+    out: Tensor = _Scatter.apply(x.contiguous(), weights.contiguous(), layout)
     return out
 
 
 class _Scatter(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, weights: Tensor, wiring: Wiring) -> Tensor:
+    def forward(context: Any, x: Tensor, weights: Tensor, layout: SparseLayout) -> Tensor:
         context.save_for_backward(x, weights)
-        context.wiring = wiring
-        out = x.new_zeros(len(x), wiring.places * wiring.width)
-        _run(wiring, x, weights, out)
+        context.layout = layout
+        out = x.new_zeros(len(x), layout.places * layout.width)
+        _run(layout, x, weights, out)
         return out
 
     @staticmethod
@@ -42,12 +42,12 @@ class _Scatter(torch.autograd.Function):
         x, weights = context.saved_tensors
         d_weights = torch.zeros_like(weights)
         d_x = torch.zeros_like(x) if context.needs_input_grad[0] else None
-        _run(context.wiring, x, weights, gradients[0].contiguous(), d_weights, d_x)
+        _run(context.layout, x, weights, gradients[0].contiguous(), d_weights, d_x)
         return d_x, d_weights, None
 
 
-def _run(wiring: Wiring, *tensors: Tensor | None) -> None:
-    links, channels, width, _, rectify, span = wiring
+def _run(layout: SparseLayout, *tensors: Tensor | None) -> None:
+    links, channels, width, _, rectify, span = layout
     kernel = _kernel(links.shape[1], channels, width, rectify)
     kernel(links, span, *(t.detach().numpy() for t in tensors if t is not None))
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from qfleet.fleet.base import Kind, Launch
 from qfleet.planning import footprint, hardware
-from qfleet_core.config import Config
+from qfleet_core.data.spec import Spec
 from qfleet_core.roles import Role, Weights, WeightSource, seeds
-from qfleet_core.spec import Spec
+from qfleet_core.settings.config import Config
 from qfleet_replay.transport import Links, Port
 
 
-def cast_shard(config: Config, spec: Spec, launch: Launch, port: Port) -> Role:
+def make_shard_role(config: Config, spec: Spec, launch: Launch, port: Port) -> Role:
     from qfleet_replay.shard import Shard
 
     return Shard(
@@ -24,7 +24,7 @@ def cast_shard(config: Config, spec: Spec, launch: Launch, port: Port) -> Role:
     )
 
 
-def cast_with_network(
+def make_role_with_network(
     config: Config,
     spec: Spec,
     launch: Launch,

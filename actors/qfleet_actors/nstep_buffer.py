@@ -6,13 +6,13 @@ import numpy as np
 
 from qfleet_actors.envs.base import Outcome
 from qfleet_actors.envs.batch import require_finite
-from qfleet_core import codec
-from qfleet_core.segment import ROW
-from qfleet_core.spec import Spec
+from qfleet_core.data import codec
+from qfleet_core.data.spec import Spec
+from qfleet_core.data.transitions import ROW
 
 
 class _Step(NamedTuple):
-    first_frame: int  # where its observation's stack starts, counted over the tape's whole life
+    first_frame: int  # where its observation's stack starts, counted over the buffer's whole life
     action: int
     reward: float
     terminal: bool
@@ -27,7 +27,7 @@ class Cut(NamedTuple):
     errors: list[float]  # TD errors, by the Q-values that the actor acted on
 
 
-class Tape:
+class NStepBuffer:
     def __init__(self, spec: Spec, gamma: float, n_step: int, greedy_only: bool = False) -> None:
         """With `greedy_only`, a return ends before an exploring action (Watkins 1989)."""
         self._spec = spec
@@ -53,7 +53,7 @@ class Tape:
         self._frames.append(frame)
 
     def cut(self, count: int) -> Cut:
-        """Take the oldest steps off the tape. A return ends early where the tape does."""
+        """Take the oldest steps off the buffer. A return ends early where the buffer does."""
         starts, transitions, errors = [], [], []
         for t, step in enumerate(self._steps[:count]):
             reward, discount, n = 0.0, 1.0, 0

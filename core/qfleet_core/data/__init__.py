@@ -1,0 +1,1 @@
+"""What roles exchange: the shape of an environment, transitions and compressed frames."""

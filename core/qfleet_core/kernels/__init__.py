@@ -1,0 +1,1 @@
+"""What makes a CPU fast: Numba kernels, and captured graphs of torch's."""
