@@ -12,7 +12,7 @@ from benchmarks.options import Options
 from qfleet_actors.actor import Actor
 from qfleet_actors.envs.atari import Atari
 from qfleet_core.agent.network import QNetwork
-from qfleet_core.roles import Directive
+from qfleet_core.roles import REAL_TIME, Directive
 from qfleet_core.settings.config import Config
 from qfleet_replay.sockets import SocketLinks
 from qfleet_replay.writer import Writer
@@ -35,6 +35,7 @@ class RealActor:
             lambda: dataclasses.replace(weights),  # another object counts as new weights
             Writer(SocketLinks(), index),
             np.random.default_rng(index),
+            REAL_TIME,
         )
         self._actor.direct(Directive(shards=tuple(server.address for server in servers)))
 

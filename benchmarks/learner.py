@@ -13,7 +13,7 @@ from benchmarks import rig
 from benchmarks.options import Options
 from qfleet.planning import hardware
 from qfleet.planning.plan import Plan
-from qfleet_core.roles import Directive
+from qfleet_core.roles import REAL_TIME, Directive
 from qfleet_learner.learner import Learner
 from qfleet_replay.reader import Reader
 from qfleet_replay.sockets import SocketLinks
@@ -43,7 +43,7 @@ def qfleet_rate(plan: Plan, played: rig.RandomPlay, seconds: float) -> float:
     with rig.shards(plan) as servers:
         rig.fill(servers, played, plan.config.capacity)
         reader = Reader(SocketLinks(), len(servers), np.random.default_rng(0))
-        learner = Learner(plan.config, plan.spec, reader, publish=lambda weights: None)
+        learner = Learner(plan.config, plan.spec, reader, lambda weights: None, REAL_TIME)
         learner.direct(Directive(shards=tuple(server.address for server in servers)))
 
         def learn() -> int:

@@ -5,9 +5,9 @@ import torch
 
 import qfleet
 from benchmarks.options import Options
+from qfleet_actors.acting import actor_inference
 from qfleet_actors.envs.batch import EnvBatch
 from qfleet_actors.evaluator import play
-from qfleet_actors.inference import actor_inference
 from qfleet_actors.scores import Scores
 
 _EPISODES = 16

@@ -10,13 +10,28 @@ if TYPE_CHECKING:
     from qfleet.policy import Policy, load_policy
     from qfleet.run import Run
     from qfleet_core.agent import td
+    from qfleet_core.agent.heads import Head
+    from qfleet_core.agent.target_rules import TargetRule
     from qfleet_core.settings.config import Config
 
-__all__ = ["Config", "Policy", "QfleetError", "Run", "load_policy", "resume", "td", "train"]
+__all__ = [
+    "Config",
+    "Head",
+    "Policy",
+    "QfleetError",
+    "Run",
+    "TargetRule",
+    "load_policy",
+    "resume",
+    "td",
+    "train",
+]
 
 # Imported on first use, so that `qfleet status` does not wait for torch or Ray.
 _HOMES = {
     "Config": "qfleet_core.settings.config",
+    "Head": "qfleet_core.agent.heads",
+    "TargetRule": "qfleet_core.agent.target_rules",
     "Policy": "qfleet.policy",
     "Run": "qfleet.run",
     "load_policy": "qfleet.policy",

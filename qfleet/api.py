@@ -22,11 +22,11 @@ from qfleet.run import Run
 from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically
 from qfleet_core.settings import config_file
-from qfleet_core.settings.config import Code, Config
+from qfleet_core.settings.config import CODE, Code, Config
 
 Target = Code | Config | os.PathLike[str]
 
-_CODE = (*stored_config.CODE, "env_args")
+_CODE = (*CODE, "env_args")
 # A cluster's fleet and GPU would not fit the machine on which its run goes on.
 _OFF_THE_CLUSTER = {"address": None, "actors": "auto", "device": "auto"}
 _LIBRARIES = ("qfleet", "torch", "ray", "gymnasium", "ale-py", "numpy")

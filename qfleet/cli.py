@@ -110,7 +110,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def _add_policy_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--checkpoint", metavar="best|latest|N", help="N is an update count")
-    for code in ("env", "network"):
+    for code in ("env", "network", "head"):
         parser.add_argument(f"--{code}", metavar="FILE.py:NAME", help="if your own has moved")
 
 
@@ -246,7 +246,7 @@ def _export(options: argparse.Namespace) -> None:
 def _policy(options: argparse.Namespace) -> "Policy":
     from qfleet.policy import load_policy
 
-    choices = {key: getattr(options, key) for key in ("checkpoint", "env", "network")}
+    choices = {key: getattr(options, key) for key in ("checkpoint", "env", "network", "head")}
     return load_policy(options.run, **choices, warn=_warn)
 
 

@@ -48,7 +48,7 @@ class Policy:
     def batch_q_values(self, observations: np.ndarray) -> np.ndarray:
         """[batch, *spec.shape] -> [batch, actions]."""
         with torch.inference_mode():
-            batch = torch.as_tensor(observations, device=self.network.support.device)
+            batch = torch.as_tensor(observations, device=self.network.input.scale.device)
             return self.network(batch).cpu().numpy()
 
     def evaluate(
@@ -85,17 +85,18 @@ def load_policy(
     env: Code | None = None,
     env_args: dict[str, Any] | None = None,
     network: Code | None = None,
+    head: Code | None = None,
     warn: Callable[[str], None] = warnings.warn,
 ) -> Policy:
     """Load a run's final weights, or the checkpoint `best`, `latest` or of that update count.
 
-    `env`, `env_args` and `network` are for those that the run could not record.
+    `env`, `env_args`, `network` and `head` are for those that the run could not store.
     """
     run = Run(run)
-    again = {"env": env, "env_args": env_args, "network": network}
+    again = {"env": env, "env_args": env_args, "network": network, "head": head}
     settings = run.settings() | {key: value for key, value in again.items() if value is not None}
-    config = stored_config.restore(settings, needed=("network",))
-    config = config.replace(**load_code(config, keys=("network",)))
+    config = stored_config.restore(settings, needed=("network", "head"))
+    config = config.replace(**load_code(config, keys=("network", "head")))
     weights = Checkpoints(run).pick(checkpoint, warn).weights()
     with torch.random.fork_rng(devices=[]):
         q_network = QNetwork(config, run.spec())

@@ -8,15 +8,16 @@ import torch
 
 from probes import NUMBERS, Numbered, decode, plan_for, segment_of_play
 from qfleet_actors import exploration
+from qfleet_actors.acting import actor_inference
 from qfleet_actors.actor import Actor
 from qfleet_actors.envs.base import Outcome
 from qfleet_actors.envs.batch import EnvBatch
-from qfleet_actors.inference import Inference, actor_inference
+from qfleet_actors.inference import Inference
 from qfleet_actors.nstep_buffer import NStepBuffer
 from qfleet_core.agent.network import QNetwork
 from qfleet_core.data.spec import Spec
 from qfleet_core.data.transitions import Transitions
-from qfleet_core.roles import Directive
+from qfleet_core.roles import REPEATABLE, Directive
 from qfleet_replay.protocol import Ack
 from qfleet_replay.transport import LocalLinks, LocalPort
 from qfleet_replay.writer import Writer
@@ -24,7 +25,9 @@ from qfleet_replay.writer import Writer
 
 def make_actor(plan, network=None):
     weights = (network or QNetwork(plan.config, plan.spec)).weights(0)
-    return Actor(plan.config, lambda: weights, Writer(LocalLinks()), np.random.default_rng(0))
+    return Actor(
+        plan.config, lambda: weights, Writer(LocalLinks()), np.random.default_rng(0), REPEATABLE
+    )
 
 
 def play(plan, turns, network=None):

@@ -18,7 +18,7 @@ from qfleet.planning.presets import PRESETS
 from qfleet_core.agent.td import Batch
 from qfleet_learner.cuda_engine import CudaEngine
 from qfleet_learner.shift import shift_
-from qfleet_learner.update import DQN
+from qfleet_learner.update import DQN, TDLoss
 
 DRAWS = (4, 1, 3, 4, 2, 4)  # batches in each: they go round the slots twice, and most leave room
 SHORT = {"ramp_updates": 12, "lr_decay_updates": 4, "target_every": 5}
@@ -71,7 +71,7 @@ class Case:
         return kind(self.config, self.spec, self.gpu)
 
     def engine(self, dqn):
-        return CudaEngine(dqn, self.spec, self.updates, max(DRAWS), threads=2)
+        return CudaEngine(dqn, self.spec, self.updates, max(DRAWS), 2, not self.config.in_process)
 
     def batches(self, draw):
         size = self.config.batch_size
@@ -87,7 +87,7 @@ class Case:
         """As in a learner, the input layer is fitted after the capture."""
         if self.config.normalize:
             dqn.online.input.fit(torch.cat([batch.s_t for batch in self.batches(self.draws[0])]))
-            dqn.sync_target()
+            dqn.target.sync()
         torch.manual_seed(1)
 
     def eager(self, kind=DQN):
@@ -164,7 +164,7 @@ def test_they_are_equal_beyond_the_presets(gpu, preset, settings):
 
 class RampInPython(DQN):
     def set_ramp(self, updates):
-        self._ramp = min(1, updates / self.config.ramp_updates) ** 2
+        self.loss = TDLoss(self.config, min(1, updates / self.config.ramp_updates) ** 2)
 
 
 class LearningRateInPython(DQN):
@@ -180,7 +180,7 @@ class SyncInTheUpdate(DQN):
     def update(self, batch):
         result = super().update(batch)
         if (self.done + 1) % self.config.target_every == 0:
-            self.sync_target()
+            self.target.sync()
         return result
 
     def after_update(self, updates):
@@ -282,7 +282,7 @@ def test_a_whole_run_on_the_fake_gpu_ends_with_the_weights_of_a_cpu_run(train, m
         return qfleet.load_policy(run).q_values(np.ones(4))
 
     expected = q_values()
-    engine = mock.Mock(wraps=functools.partial(CudaEngine, batches=16, threads=1))
+    engine = mock.Mock(wraps=functools.partial(CudaEngine, batches=16, threads=1, polls=False))
     monkeypatch.setattr("qfleet_learner.learner.Engine", engine)
     with fake_gpu():
         np.testing.assert_array_equal(q_values(), expected)

@@ -169,12 +169,12 @@ def test_a_nan_stops_the_run_and_leaves_a_good_checkpoint(train, tmp_path, fault
     ],
     ids=lambda settings: settings.get("preset"),
 )
-def test_played_back_kernels_equal_eager_ones(train, monkeypatch, settings):
+def test_captured_kernels_equal_eager_ones(train, monkeypatch, settings):
     def state():
         run = train("Acrobot-v1", steps=600, warmup=100, samples_per_insert=8, **settings)
         return Checkpoints(run).latest(print)
 
-    played_back = state()
-    monkeypatch.setattr("qfleet_core.kernels.cpu_graph.can_be_recorded", lambda config: False)
-    assert played_back.updates > 30
-    np.testing.assert_equal(played_back.arrays, state().arrays)
+    captured = state()
+    monkeypatch.setattr("qfleet_core.agent.torsos.Torso.capturable", False)
+    assert captured.updates > 30
+    np.testing.assert_equal(captured.arrays, state().arrays)

@@ -9,7 +9,8 @@ from torch import nn
 
 from qfleet import td
 from qfleet_core.agent.convolutions import regroup
-from qfleet_core.agent.layers import Input, NoisyLinear
+from qfleet_core.agent.input_layer import InputLayer
+from qfleet_core.agent.layers import NoisyLinear
 from qfleet_core.data.spec import Spec
 from qfleet_core.settings.config import Config
 from qfleet_learner.engine import Engine
@@ -24,10 +25,14 @@ def tabular(online, target, /, **settings):
     """Networks that are tables: [state][action], or [state][action][atom]."""
     spec = Spec("vector", (2,), "float32", actions=2)
     dqn = DQN(Config(env="", hidden=(), **settings), spec, torch.device("cpu"))
-    for network, table in ((dqn.online, online), (dqn.target, target)):
+    for network, table in ((dqn.target.network, target), (dqn.online, online)):
         network.head.weight.data.copy_(torch.tensor(table).flatten(1).T)
         network.head.bias.data.zero_()
     return dqn
+
+
+def losses_of(dqn, batch):
+    return dqn.loss(batch, dqn.online, dqn.target.network)
 
 
 def batch(reward=1.0, discount=0.5, weight=1.0):
@@ -51,7 +56,7 @@ ONLINE, TARGET = [[900.0, 2.0], [70.0, 50.0]], [[-900.0, -800.0], [4.0, 10.0]]
     ],
 )
 def test_scalar_losses(settings, discount, loss, priority):
-    losses, priorities = tabular(ONLINE, TARGET, **settings).losses(batch(discount=discount))
+    losses, priorities = losses_of(tabular(ONLINE, TARGET, **settings), batch(discount=discount))
     assert (losses.item(), priorities.item()) == pytest.approx((loss, priority))
 
 
@@ -67,7 +72,7 @@ def test_c51_loss(double, wanted):
     settings = {"distribution": "c51", "atoms": 3, "v_min": 0, "v_max": 4, "double": double}
     dqn = tabular(online, [[sure_high, sure_high], [low, high]], **settings)
     kl = sum(w * math.log(w / p) for w, p in zip(wanted, predicted, strict=True) if w)
-    assert dqn.losses(batch(0.5, 0.875))[0].item() == pytest.approx(kl, rel=1e-4)
+    assert losses_of(dqn, batch(0.5, 0.875))[0].item() == pytest.approx(kl, rel=1e-4)
 
 
 def test_the_c51_projection_keeps_all_mass_on_an_atom_and_past_the_ends():
@@ -81,7 +86,9 @@ def test_the_c51_projection_keeps_all_mass_on_an_atom_and_past_the_ends():
 def test_quantile_loss():
     online = [[[900.0, 900.0], [1.5, 5.0]], [[70.0, 70.0], [0.0, 0.0]]]
     target = [[[-900.0, -900.0]] * 2, [[-40.0, 30.0], [2.0, 6.0]]]  # y = 2, 4
-    losses, priorities = tabular(online, target, distribution="quantile", atoms=2).losses(batch())
+    losses, priorities = losses_of(
+        tabular(online, target, distribution="quantile", atoms=2), batch()
+    )
     low = 0.25 * (0.125 + 2.0) / 2  # 1.5 is under both, at level 1/4
     high = (1 - 0.75) * (2.5 + 0.5) / 2  # 5 is over both, at level 3/4
     assert (losses.item(), priorities.item()) == pytest.approx((low + high, 0.25))
@@ -98,7 +105,7 @@ def test_the_target_starts_equal_and_is_copied_every_c_updates():
     spec = Spec("vector", (2,), "float32", actions=2)
     dqn, equal = DQN(Config(env="", target_every=3), spec, torch.device("cpu")), []
     for updates in range(1, 8):
-        equal.append(torch.equal(dqn.online(AFTER), dqn.target(AFTER)))
+        equal.append(torch.equal(dqn.online(AFTER), dqn.target.network(AFTER)))
         dqn.update(batch())
         dqn.after_update(updates)
     assert equal == [True, False, False, True, False, False, True]
@@ -108,16 +115,16 @@ def test_the_target_starts_equal_and_is_copied_every_c_updates():
 def test_a_learner_takes_the_ramp_up_where_it_stands(updates, error):
     dqn = tabular(ONLINE, TARGET, advantage_learning=0.8, ramp_updates=10)
     Engine(dqn, dqn.online.input.spec, updates)
-    assert dqn.losses(batch())[1].item() == pytest.approx(error)
+    assert losses_of(dqn, batch())[1].item() == pytest.approx(error)
     dqn.after_update(10)
-    assert dqn.losses(batch())[1].item() == pytest.approx(3.2)
+    assert losses_of(dqn, batch())[1].item() == pytest.approx(3.2)
 
 
 def test_polyak_averaging():
     dqn = tabular(ONLINE, TARGET, target="polyak", tau=0.1)
     dqn.update(batch())
     expected = 0.9 * torch.tensor(TARGET) + 0.1 * dqn.online.head.weight.T
-    torch.testing.assert_close(dqn.target.head.weight.T, expected)
+    torch.testing.assert_close(dqn.target.network.head.weight.T, expected)
 
 
 def test_duelling_subtracts_the_mean_advantage():
@@ -180,7 +187,7 @@ def test_noise_has_the_factorised_spread_and_can_be_turned_off():
 
 @pytest.mark.parametrize(("shape", "pool"), [((4, 84, 84), (2, 2)), ((3, 31, 50), (1, 3))])
 def test_the_one_pass_input_equals_torchs(shape, pool):
-    layer = Input(Spec("image", shape, "uint8", 2, pixel_range=255), pool, normalize=True)
+    layer = InputLayer(Spec("image", shape, "uint8", 2, pixel_range=255), pool, normalize=True)
     images = torch.randint(256, (5, *shape), dtype=torch.uint8)
     layer.fit(images)
     pooled = nn.functional.avg_pool2d(images.float(), pool)

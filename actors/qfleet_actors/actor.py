@@ -1,18 +1,17 @@
 """The actor: plays a batch of environments and streams what happens to the replay."""
 
-import time
 from collections import deque
 from statistics import fmean
 
 import numpy as np
 
 from qfleet_actors import exploration
+from qfleet_actors.acting import actor_inference
 from qfleet_actors.envs.batch import EnvBatch
-from qfleet_actors.inference import actor_inference
 from qfleet_actors.nstep_buffer import NStepBuffer
 from qfleet_core.data.spec import Spec
 from qfleet_core.data.transitions import Transitions
-from qfleet_core.roles import Directive, Report, Weights, WeightSource
+from qfleet_core.roles import Directive, Report, Timing, Weights, WeightSource
 from qfleet_core.settings.config import Config
 from qfleet_replay.protocol import MAX_MESSAGE_BYTES, insert_bytes
 from qfleet_replay.writer import Writer
@@ -23,12 +22,18 @@ _MAX_SCORES = 1000  # kept for a report
 
 class Actor:
     def __init__(
-        self, config: Config, weights: WeightSource, writer: Writer, rng: np.random.Generator
+        self,
+        config: Config,
+        weights: WeightSource,
+        writer: Writer,
+        rng: np.random.Generator,
+        timing: Timing,
     ) -> None:
         self._config = config
         self._newest_weights = weights
         self._writer = writer
         self._rng = rng
+        self._clock = timing.clock
         self._envs = EnvBatch(config, config.envs_per_actor, rng)
         self._spec = self._envs.spec
         self._q_values = actor_inference(config, self._spec)
@@ -69,7 +74,7 @@ class Actor:
         return None
 
     def _play(self) -> None:
-        started = time.monotonic()
+        started = self._clock()
         if self._counters["steps"] >= self._next_load:
             self._load(self._newest_weights())
         q = self._q_values(self._envs.observations)
@@ -84,7 +89,7 @@ class Actor:
                 self._counters["episodes"] += 1
                 buffer.begin(self._envs.reset(i))
         self._counters["steps"] += len(actions)
-        self._seconds_buffered += time.monotonic() - started
+        self._seconds_buffered += self._clock() - started
 
     def _load(self, weights: Weights | None) -> None:
         if weights and weights is not self._weights:
@@ -94,8 +99,7 @@ class Actor:
 
     def _segment_is_due(self) -> bool:
         ready = len(self._buffers[0]) - self._lookahead
-        # In one process nothing may depend on the clock, or a seed would not repeat.
-        old = self._seconds_buffered > _MAX_SEGMENT_SECONDS and not self._config.in_process
+        old = self._seconds_buffered > _MAX_SEGMENT_SECONDS
         return ready >= self._segment_steps or (old and ready > 0)
 
     def _send(self, steps: int, last: bool = False) -> None:
@@ -142,8 +146,6 @@ def segment_steps(config: Config, spec: Spec, actors: int) -> int:
     """Long segments cost less to send and store; short ones reach the learner sooner."""
     if config.segment_steps:
         wanted = config.segment_steps
-    elif config.in_process and config.envs_per_actor == 1:
-        wanted = 1  # the textbook loop
     else:
         envs = actors * config.envs_per_actor
         # Each stacked segment repeats a few frames and adds a key frame, so it pays to be longer.

@@ -7,6 +7,7 @@ import numpy as np
 
 from qfleet_actors import exploration
 from qfleet_actors.envs.batch import EnvBatch, require_finite
+from qfleet_actors.eval_schedule import EvalSchedule
 from qfleet_actors.inference import Inference
 from qfleet_actors.scores import Evaluation, Scores
 from qfleet_core.agent.network import QNetwork
@@ -14,9 +15,6 @@ from qfleet_core.roles import Directive, Report, Weights, WeightSource
 from qfleet_core.settings.config import Config
 
 MAX_ENVS = 10
-_MIN_GAP_STEPS = 2000
-_STALE = 10  # an evaluation is given up when the run has grown this many times as long
-_REACH = 0.2  # a share of `until_score`
 
 
 def play(
@@ -67,8 +65,7 @@ class Evaluator:
         self._directive = Directive()
         self._version: int | None = None  # being evaluated, or evaluated last
         self._work: Iterator[np.ndarray] | None = None
-        self._due = _MIN_GAP_STEPS / config.eval_share
-        self._begun_at = 0  # in the fleet's steps
+        self._schedule = EvalSchedule(config)
         self._steps = 0
         self._gauges: dict[str, float] = {}
         self._evaluations: list[Evaluation] = []
@@ -78,7 +75,7 @@ class Evaluator:
 
     def step(self) -> str | None:
         if weights := self._weights_to_evaluate():
-            self._version, self._begun_at = weights.version, self._directive.steps
+            self._version, self._schedule.begun_at = weights.version, self._directive.steps
             self._work = self._evaluate(weights)
         if self._work is None:
             return "schedule"
@@ -91,20 +88,14 @@ class Evaluator:
 
     def _weights_to_evaluate(self) -> Weights | None:
         known = self._directive
-        due = known.steps >= self._due or self._within_reach()
-        free = self._work is None or known.steps > _STALE * self._begun_at
-        weights = self._newest_weights() if known.finish or (free and due) else None
+        due = known.finish or self._schedule.is_due(known, playing=self._work is not None)
+        weights = self._newest_weights() if due else None
         if not weights or weights.version in (0, self._version):
             return None
         return weights if not known.finish or weights.version == known.updates else None
 
-    def _within_reach(self) -> bool:
-        """The run lasts until an evaluation sees its score, so look as soon as that is likely."""
-        wanted, score = self._config.until_score, self._directive.latest_score
-        return wanted is not None and score is not None and score >= wanted - _REACH * abs(wanted)
-
     def _evaluate(self, weights: Weights) -> Iterator[np.ndarray]:
-        config, fleet_steps = self._config, self._begun_at
+        config, fleet_steps = self._config, self._schedule.begun_at
         self._q_values.load(weights)
         for confirming in (False, True):
             result = Scores()
@@ -116,10 +107,7 @@ class Evaluator:
             )
             if not passed:
                 break
-        gap = result.steps / config.eval_share
-        if result.capped:  # a policy that is stuck must not put off the next look for ever
-            gap = min(gap, fleet_steps / 2)
-        self._due = fleet_steps + max(_MIN_GAP_STEPS, gap)
+        self._schedule.note_result(result)
 
     def wait(self, seconds: float) -> None:
         time.sleep(seconds)

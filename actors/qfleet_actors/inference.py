@@ -6,10 +6,8 @@ import numpy as np
 import torch
 
 from qfleet_core.agent.network import QNetwork
-from qfleet_core.data.spec import Spec
-from qfleet_core.kernels.cpu_graph import CpuGraph, gains_from_playback
+from qfleet_core.kernels.cpu_graph import CpuGraph
 from qfleet_core.roles import Weights
-from qfleet_core.settings.config import Config
 
 
 class Inference:
@@ -40,21 +38,3 @@ class CapturedInference(Inference):
     def __call__(self, observations: np.ndarray) -> np.ndarray:
         self._observations[:] = observations
         return self._forward().numpy()
-
-
-def actor_inference(config: Config, spec: Spec) -> Inference:
-    network = QNetwork(config, spec)
-    if gains_from_playback(config, spec):
-        return CapturedInference(network, config.envs_per_actor)
-    # The other torsos are cheap beside an emulator, and gain more from fresh weights.
-    large = config.network in ("dqn2013", "nature") and min(spec.input_shape[1:]) >= 64
-    if (
-        config.actor_precision == "auto"
-        and large
-        and spec.dtype == "uint8"
-        and not spec.channels_last
-    ):
-        from qfleet_actors.quantized import QuantizedInference
-
-        return QuantizedInference(network)
-    return Inference(network)

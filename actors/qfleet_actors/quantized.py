@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from qfleet_actors.inference import Inference
-from qfleet_core.agent.convolutions import ConvTorso, regroup
+from qfleet_core.agent.convolutions import Convolutions, regroup
 from qfleet_core.agent.network import QNetwork
 from qfleet_core.roles import Weights
 
@@ -31,7 +31,7 @@ class QuantizedInference(Inference):
 
     def __init__(self, network: QNetwork) -> None:
         super().__init__(network)
-        assert isinstance(network.torso, ConvTorso)
+        assert isinstance(network.torso, Convolutions)
         self._convs: list[Any] = list(network.torso.convs)
         plain = len(network.dense) > 0 and type(network.dense[0]) is nn.Linear  # not noisy
         self._dense: Any = network.dense[0] if plain else None
@@ -51,8 +51,8 @@ class QuantizedInference(Inference):
         self._session = self._session or self._compile(layer(images[:_CALIBRATION_STATES]))
         pixels = layer.in_one_pass(images, *self._input_levels).numpy().reshape(self._input_shape)
         (features,) = self._session.run(None, {"x": pixels})
-        outputs = self.network.read_out(self._rest(torch.from_numpy(features)))
-        return self.network.expectation(outputs).numpy()
+        head = self.network.head
+        return head.q_values(head(self._rest(torch.from_numpy(features)))).numpy()
 
     def _compile(self, x: Tensor) -> onnxruntime.InferenceSession:
         graph, layer = _Graph(), self.network.input

@@ -1,8 +1,9 @@
 """How a role is driven. It is the same on Ray and in one process, so no role knows where it is."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -42,6 +43,17 @@ class Report:
     gauges: dict[str, float] = field(default_factory=dict)
     events: list[Any] = field(default_factory=list)  # each is reported once
     done: bool = False
+
+
+class Timing(NamedTuple):
+    """What a role may go by in choices that change what is learned."""
+
+    clock: Callable[[], float]
+    polls_device: bool  # it may ask whether the GPU has finished, in place of waiting for that
+
+
+REAL_TIME = Timing(time.monotonic, polls_device=True)
+REPEATABLE = Timing(lambda: 0.0, polls_device=False)  # so that a seed gives the same weights
 
 
 class Role(Protocol):

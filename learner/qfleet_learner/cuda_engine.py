@@ -13,7 +13,6 @@ from torch import Tensor
 
 from qfleet_core.agent.td import Batch
 from qfleet_core.data.spec import Spec
-from qfleet_core.kernels.cpu_graph import can_be_recorded
 from qfleet_core.roles import Weights
 from qfleet_learner.engine import Engine, UpdateResult
 from qfleet_learner.update import DQN
@@ -37,8 +36,12 @@ class _Slot:
 
 
 class CudaEngine(Engine):
-    def __init__(self, dqn: DQN, spec: Spec, updates: int, batches: int, threads: int) -> None:
+    def __init__(
+        self, dqn: DQN, spec: Spec, updates: int, batches: int, threads: int, polls: bool
+    ) -> None:
+        """Unless it `polls`, nothing that it returns depends on how fast the GPU is."""
         super().__init__(dqn, spec, updates)
+        self._polls = polls
         torch.backends.cudnn.benchmark = not torch.backends.cudnn.deterministic
         self._free = [_Slot(self._input, batches) for _ in range(_SLOTS)]
         self._busy: deque[tuple[_Slot, Draw]] = deque()
@@ -52,7 +55,7 @@ class CudaEngine(Engine):
         self._copied_at: int | None = None
         self._threads = threads
         self._decoders = ThreadPoolExecutor(threads)
-        self._graph = self._capture() if can_be_recorded(dqn.config) else None
+        self._graph = self._capture() if dqn.capturable else None
 
     def _capture(self) -> torch.cuda.CUDAGraph:
         gc.collect()  # if an earlier engine's graph were freed during a capture, that would fail
@@ -71,8 +74,7 @@ class CudaEngine(Engine):
 
     def learn(self, draw: Draw, beta: float) -> list[UpdateResult]:
         results = []
-        prompt = not self._dqn.config.in_process  # there, nothing may depend on timing
-        while self._busy and (not self._free or (prompt and self._busy[0][0].learned.query())):
+        while self._busy and (not self._free or (self._polls and self._busy[0][0].learned.query())):
             results.append(self._retire())
         slot, batches = self._free.pop(), len(draw) // self._batch_size
         self._fill(slot.host, draw, beta)
@@ -98,8 +100,8 @@ class CudaEngine(Engine):
                 self._pinned_weights[name].copy_(tensor, non_blocking=True)
             self._copied.record()
             self._copied_at = self.updates
-        if self._dqn.config.in_process:
-            self._copied.synchronize()  # there, nothing may depend on timing
+        if not self._polls:
+            self._copied.synchronize()
         if not self._copied.query():
             return None
         version, self._copied_at = self._copied_at, None

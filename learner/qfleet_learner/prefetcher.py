@@ -1,4 +1,4 @@
-"""Keeps draws on order for the learner, as far as the replay ratio allows."""
+"""Keeps draws of several minibatches on order, as far as the replay ratio allows."""
 
 from qfleet_core.data.spec import Spec
 from qfleet_core.settings.config import Config
@@ -12,7 +12,7 @@ _FIRST_LOOK_STATES, _FIRST_LOOK_BYTES = 512, 2**23
 
 def batches_per_draw(config: Config, spec: Spec) -> int:
     """Larger draws spread the cost of a request; smaller ones get fresher priorities."""
-    samples = 2048 if config.device == "cuda" else 1024 if spec.kind == "vector" else 256
+    samples = 2048 if config.device == "cuda" else 256 if spec.has_images else 1024
     decoded, sent = 2 * spec.observation_bytes, (config.n_step + spec.stack) * spec.frame_bytes
     samples = min(samples, _MAX_DRAW_BYTES // max(decoded, sent))
     return max(1, min(16, samples // config.batch_size))

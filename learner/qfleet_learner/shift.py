@@ -9,6 +9,18 @@ from torch import Tensor
 from torch.nn import functional
 
 
+class RandomShift:
+    """Shifts this share of each minibatch in place, each image by this chance."""
+
+    def __init__(self, share: float, chance: Tensor) -> None:
+        self._share, self._chance = share, chance
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._share:
+            shift_(x[: round(self._share * len(x))], self._chance)
+        return x
+
+
 def shift_(x: Tensor, chance: Tensor) -> None:
     """By this chance, move each image of [batch, C, H, W] by -1, 0 or 1 pixels along each axis.
 

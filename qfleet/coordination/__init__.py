@@ -1,1 +1,1 @@
-"""Steering a run and keeping its records."""
+"""Steering a run and writing its folder."""

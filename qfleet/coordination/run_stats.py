@@ -9,15 +9,12 @@ from typing import Any
 from qfleet.coordination import bottleneck
 from qfleet.coordination.bottleneck import Diagnosis
 from qfleet.coordination.role_state import RoleState
-from qfleet.fleet.base import Kind
+from qfleet.metrics import METRICS, TOTALS, Gauge
 from qfleet.run import LIVE, score_is_final
 from qfleet_core.settings.config import MAX_ACTORS, Config
 
-# The totals that go on over a resume.
-CARRIED = ("steps", "episodes", "inserts", "late_priorities", "bad_messages", "restarts")
-_RECENT_EPISODES, _LATEST_EPISODES = 20, 6
+_RECENT_EPISODES = 20
 _RECENT_EVENTS = 10
-_REPLAY = ("replay_size", "replay_bytes")
 _SCORES = ("train_score", "eval_score", "eval_at_steps", "eval_at_updates")
 
 
@@ -29,7 +26,7 @@ class RunStats:
         self._config = config
         self._started = started - before.get("wall_seconds", 0.0)
         self.roles: dict[str, RoleState] = {}
-        self.totals = Counter({key: before.get(key, 0) for key in (*CARRIED, "updates")})
+        self.totals = Counter({key: before.get(key, 0) for key in (*TOTALS, "updates")})
         self.scores: deque[float] = deque(scores, _RECENT_EPISODES)
         self.events: deque[dict[str, Any]] = deque(before.get("events", ()), _RECENT_EVENTS)
         self.facts: dict[str, Any] = {
@@ -42,19 +39,14 @@ class RunStats:
             "waiting_for": None,
             "ending": None,  # the state and the reason to come, once the last checkpoint is safe
         }
-        self._replay = {key: before.get(key, 0) for key in _REPLAY}
+        self._last_sums = dict(before)
         self._diagnosis = Diagnosis(None, "starting")
 
     @property
     def wall_seconds(self) -> float:
         return time.monotonic() - self._started
 
-    @property
-    def latest_score(self) -> float | None:
-        """Over fewer episodes than `train_score`, so it lags less."""
-        return fmean(list(self.scores)[-_LATEST_EPISODES:]) if self.scores else None
-
-    def of_kind(self, kind: Kind) -> list[RoleState]:
+    def of_kind(self, kind: str) -> list[RoleState]:
         return [role for role in self.roles.values() if role.kind == kind]
 
     def _diagnose(self) -> Diagnosis:
@@ -72,28 +64,30 @@ class RunStats:
 
     def figures(self) -> dict[str, Any]:
         """The numbers that are logged over time. One that is not known yet is None."""
-        actors, shards = self.of_kind("actor"), self.of_kind("shard")
-        learners = self.of_kind("learner")
-        if shards and all(shard.gauges for shard in shards):  # one that is starting is not empty
-            self._replay = {key: _sum(shards, key) for key in _REPLAY}
+        actors, learners = self.of_kind("actor"), self.of_kind("learner")
         samples = self.totals["updates"] * self._config.batch_size
         learned_from = self.totals["inserts"] - self._config.warmup
         return {
             "wall_seconds": self.wall_seconds,
-            **{key: self.totals[key] for key in (*CARRIED, "updates")},
+            **{key: self.totals[key] for key in (*TOTALS, "updates")},
             "samples": samples,
             "train_score": fmean(self.scores) if self.scores else self.facts["train_score"],
             "steps_per_second": sum(actor.rate for actor in actors),
             "updates_per_second": sum(learner.rate for learner in learners),
             "samples_per_insert": samples / learned_from if learned_from > 0 else None,
-            "loss": _mean(learners, "loss"),
-            "mean_max_q": _mean(learners, "mean_max_q"),
-            "epsilon": _mean(actors, "epsilon"),
-            "weight_lag": _mean(actors, "weight_lag"),
-            "unsent_steps": _sum(actors, "unsent"),
-            **self._replay,
+            **{name: self._read(name, m.gauge) for name, m in METRICS.items() if m.gauge},
             "actors": len(actors),
         }
+
+    def _read(self, name: str, gauge: Gauge) -> float | None:
+        roles = self.of_kind(gauge.role)
+        values = [role.gauges[gauge.name] for role in roles if gauge.name in role.gauges]
+        if not gauge.summed:
+            return fmean(values) if values else None
+        # A shard that is starting is not empty: the last sum stands until all have reported.
+        if values and (gauge.role != "shard" or len(values) == len(roles)):
+            self._last_sums[name] = int(sum(values))
+        return self._last_sums.get(name, 0)
 
     def status(self) -> dict[str, Any]:
         diagnosis, status = self._diagnose(), self.facts | self.figures()
@@ -104,12 +98,3 @@ class RunStats:
             "roles": [role.describe() for role in self.roles.values()],
             "events": list(self.events),
         }
-
-
-def _sum(roles: list[RoleState], gauge: str) -> int:
-    return int(sum(role.gauges.get(gauge, 0) for role in roles))
-
-
-def _mean(roles: list[RoleState], gauge: str) -> float | None:
-    values = [role.gauges[gauge] for role in roles if gauge in role.gauges]
-    return fmean(values) if values else None

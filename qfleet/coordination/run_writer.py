@@ -1,4 +1,4 @@
-"""Writes a run's records: its status, metrics, events and checkpoints."""
+"""Writes a run's status, metrics, events and checkpoints."""
 
 import json
 import math
@@ -9,7 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from qfleet.checkpoints import Checkpoints
-from qfleet.coordination.run_stats import CARRIED, RunStats
+from qfleet.coordination.run_stats import RunStats
+from qfleet.metrics import TOTALS
 from qfleet.run import Run
 from qfleet_actors.scores import Evaluation
 from qfleet_core.files import writing
@@ -102,7 +103,7 @@ class RunWriter:
         )
 
     def checkpoint(self, checkpoint: Checkpoint) -> None:
-        totals = {key: self._stats.totals[key] for key in CARRIED}
+        totals = {key: self._stats.totals[key] for key in TOTALS}
         checkpoint = checkpoint.noting(wall_seconds=self._stats.wall_seconds, **totals)
         self._save(self._checkpoints.save_periodic, checkpoint, self._keep)
 

@@ -10,6 +10,7 @@ from qfleet.coordination.run_stats import RunStats
 from qfleet.coordination.run_writer import RunWriter
 from qfleet.fleet.base import WORK, Fleet, Kind, Launch, Lost, Pulse, Reported, Restart, Started
 from qfleet.planning.plan import Plan
+from qfleet_actors.eval_schedule import latest_score
 from qfleet_actors.scores import Evaluation
 from qfleet_core.roles import Directive
 from qfleet_learner.checkpoint import Checkpoint
@@ -141,7 +142,7 @@ class Supervisor:
             steps=totals["steps"],
             episodes=totals["episodes"],
             updates=totals["updates"],
-            latest_score=self._stats.latest_score if role.kind == "evaluator" else None,
+            latest_score=latest_score(self._stats.scores) if role.kind == "evaluator" else None,
             counted=role.counters,
             finish=role.finish,
             settle=role.finish and self._settle,

@@ -12,13 +12,15 @@ import torch
 from qfleet.fleet import role_factory
 from qfleet.fleet.base import Kind, Launch, News, Reported, Room, Started
 from qfleet.planning.plan import Plan
-from qfleet_core.roles import Directive, Weights
+from qfleet_core.roles import REPEATABLE, Directive, Weights
 from qfleet_replay.transport import LocalLinks, LocalPort
 
 
 class LocalFleet:
     def __init__(self, plan: Plan) -> None:
         self._config, self._spec = plan.config, plan.spec
+        if plan.config.envs_per_actor == 1:  # the textbook loop: each step is learned from at once
+            self._config = plan.config.replace(segment_steps=plan.config.segment_steps or 1)
         self._room = Room(plan.hardware)
         self._roles: dict[str, Any] = {}
         self._kinds: dict[Kind, dict[str, Any]] = {
@@ -28,7 +30,7 @@ class LocalFleet:
         self._news: list[News] = []
         self._weights: Weights | None = None
         self._started = time.monotonic()
-        self._rounds = 16 if plan.spec.kind == "vector" else 1  # between exchanges
+        self._rounds = 1 if plan.spec.has_images else 16  # between exchanges
         # This is the user's process: leave torch as we found it.
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(torch.random.fork_rng([0] if plan.config.device == "cuda" else []))
@@ -45,7 +47,13 @@ class LocalFleet:
             role = role_factory.make_shard_role(self._config, self._spec, launch, port)
         else:
             role = role_factory.make_role_with_network(
-                self._config, self._spec, launch, LocalLinks, self._publish, lambda: self._weights
+                self._config,
+                self._spec,
+                launch,
+                LocalLinks,
+                self._publish,
+                lambda: self._weights,
+                REPEATABLE,
             )
         self._roles[launch.name] = self._kinds[launch.kind][launch.name] = role
         self._busy[launch.name] = 0.0

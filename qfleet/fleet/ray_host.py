@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import shutil
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,11 +22,11 @@ from qfleet.fleet.scratch import make_private_folder, scratch
 from qfleet.fleet.user_code import UserCode
 from qfleet.fleet.weight_file import Stamp, WeightFile
 from qfleet.planning import hardware
+from qfleet_actors import eval_schedule
 from qfleet_core.data.spec import Spec
 from qfleet_core.data.transitions import load_kernels
 from qfleet_core.errors import QfleetError
-from qfleet_core.files import write_atomically
-from qfleet_core.roles import Role
+from qfleet_core.roles import REAL_TIME, Role
 from qfleet_core.settings.config import Config
 from qfleet_replay import protocol, sockets
 
@@ -108,9 +107,10 @@ class Host:
             links=lambda: sockets.SocketLinks(self._node, context.keys),
             publish=self._broadcaster.publish,
             weights=WeightFile(path).newest,
+            timing=REAL_TIME,
         )
-        if launch.kind == "evaluator" and config.until_score is None:
-            os.nice(10)  # it takes the time that training leaves
+        if launch.kind == "evaluator":
+            os.nice(eval_schedule.niceness(config))
         return role
 
     def _origin(self) -> broadcast.Origin | None:
@@ -128,24 +128,6 @@ class Host:
         """The dashboard shows the reason as the exit detail. `ray.kill` could give none."""
         kind = "user" if failed else "intentional_system_exit"
         global_worker.core_worker.drain_and_exit_worker(kind, reason)
-
-    # A journal on another node travels to and from the run folder a file at a time.
-
-    def list_files(self, folder: Path) -> list[str]:
-        return sorted(path.name for path in folder.glob("[!.]*"))
-
-    def read_file(self, path: Path) -> bytes:
-        return path.read_bytes()
-
-    def write_file(self, path: Path, data: bytes) -> None:
-        make_private_folder(path.parent.parent)
-        path.parent.mkdir(exist_ok=True)
-        write_atomically(path, data)
-
-    def remove_folder(self, folder: Path) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
-        with contextlib.suppress(OSError):  # another shard still uses it
-            folder.parent.rmdir()
 
 
 # One class for each role, because the dashboard groups actors by class.

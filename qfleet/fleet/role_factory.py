@@ -8,7 +8,7 @@ import numpy as np
 from qfleet.fleet.base import Kind, Launch
 from qfleet.planning import footprint, hardware
 from qfleet_core.data.spec import Spec
-from qfleet_core.roles import Role, Weights, WeightSource, seeds
+from qfleet_core.roles import Role, Timing, Weights, WeightSource, seeds
 from qfleet_core.settings.config import Config
 from qfleet_replay.transport import Links, Port
 
@@ -31,6 +31,7 @@ def make_role_with_network(
     links: Callable[[], Links],
     publish: Callable[[Weights], None],
     weights: WeightSource,
+    timing: Timing,
 ) -> Role:
     import torch
 
@@ -43,13 +44,13 @@ def make_role_with_network(
         threads = hardware.learner_threads(config, spec, hardware.cores())  # of this node
         config = config.replace(learner_threads=threads)
         return Learner(
-            config, spec, Reader(links(), config.shards, rng), publish, launch.checkpoint
+            config, spec, Reader(links(), config.shards, rng), publish, timing, launch.checkpoint
         )
     if launch.kind == "actor":
         from qfleet_actors.actor import Actor
         from qfleet_replay.writer import Writer
 
-        return Actor(config, weights, Writer(links(), launch.index), rng)
+        return Actor(config, weights, Writer(links(), launch.index), rng, timing)
     from qfleet_actors.evaluator import Evaluator
 
     return Evaluator(config, weights, rng)

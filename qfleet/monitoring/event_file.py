@@ -11,14 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from qfleet.metrics import METRICS
 from qfleet_core.files import writing
 
-_SCORES = {"train_score": "train", "eval_score": "eval"}
-_GROUPS = {
-    "learning": ("loss", "mean_max_q", "epsilon", "episodes", "updates"),
-    "replay": ("replay_size", "replay_bytes", "samples_per_insert"),
-    "fleet": ("steps_per_second", "updates_per_second", "weight_lag", "actors", "restarts"),
-}
 _TIMED = "score_by_seconds"  # TensorBoard's own time axes would count the pause before a resume
 _MAX_LATE_SECONDS = 2
 _HEAD, _CHECKSUM_BYTES = struct.Struct("<Q4x"), 4  # before and after each event
@@ -68,12 +63,14 @@ def resumed_at(folder: Path) -> list[int]:
 
 
 def _points(record: dict[str, Any]) -> Iterator[tuple[str, int, float | None]]:
-    for key, name in _SCORES.items():
-        yield f"score/{name}", record["steps"], record.get(key)
-        yield f"{_TIMED}/{name}", round(record["wall_seconds"]), record.get(key)
-    if record.get("kind") != "eval":  # its steps and updates are those of older weights
-        for group, keys in _GROUPS.items():
-            yield from ((f"{group}/{key}", record["steps"], record.get(key)) for key in keys)
+    for name, metric in METRICS.items():
+        if metric.tensorboard == "score":
+            short = name.removesuffix("_score")
+            yield f"score/{short}", record["steps"], record.get(name)
+            yield f"{_TIMED}/{short}", round(record["wall_seconds"]), record.get(name)
+        # An evaluation's steps and updates are those of older weights.
+        elif metric.tensorboard and record.get("kind") != "eval":
+            yield f"{metric.tensorboard}/{name}", record["steps"], record.get(name)
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -8,32 +8,21 @@ from typing import Any
 
 from ray.util.metrics import Gauge
 
-_PUBLISH_SECONDS = 2.0  # Ray passes them on only every ten
+from qfleet.metrics import METRICS
 
-# Totals are gauges too: they go on from a resumed run's, and updates can go back to a checkpoint.
-_FIGURES = {
-    "steps": "Agent actions in all",
-    "updates": "Gradient steps in all",
-    "steps_per_second": "Agent actions a second",
-    "updates_per_second": "Gradient steps a second",
-    "train_score": "Mean score of the recent training episodes",
-    "eval_score": "Mean score of the last evaluation",
-    "loss": "The learner's recent loss",
-    "mean_max_q": "Mean of the highest Q-value in a fixed set of states",
-    "replay_size": "Transitions in the replay",
-    "replay_bytes": "Bytes in the replay",
-    "samples_per_insert": "Transitions sampled for each one stored after the warm-up",
-    "weight_lag": "Updates by which the actors' weights are behind",
-    "actors": "Actor processes",
-    "restarts": "Restarts of the roles",
-}
+_PUBLISH_SECONDS = 2.0  # Ray passes them on only every ten
 
 
 class RayMetrics:
     def __init__(self, run_name: str) -> None:
         # Ray takes only ASCII in a tag.
         self._tags = {"run": run_name.encode("ascii", "backslashreplace").decode()}
-        self._gauges = {k: Gauge(f"qfleet_{k}", text, ("run",)) for k, text in _FIGURES.items()}
+        # Totals are gauges too: they go on over a resume, and updates can go back to a checkpoint.
+        self._gauges = {
+            name: Gauge(f"qfleet_{name}", metric.title, ("run",))
+            for name, metric in METRICS.items()
+            if metric.prometheus
+        }
         self._waiting = Gauge("qfleet_waiting", "Share of time spent waiting", ("run", "role"))
         self._published_at = -math.inf
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import psutil
 
+from qfleet_core.agent.torsos import torso_of
 from qfleet_core.data.spec import Spec
-from qfleet_core.settings.config import SPARSE_NETWORKS, Config
+from qfleet_core.settings.config import Config
 
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -59,7 +60,7 @@ def _gpu_problem_elsewhere() -> str | None:
 
 
 def learner_threads(config: Config, spec: Spec, node_cores: int) -> int:
-    serial = spec.kind == "vector" or (config.network in SPARSE_NETWORKS and config.device == "cpu")
+    serial = not spec.has_images or (config.device == "cpu" and not torso_of(config).threaded)
     return config.learner_threads or (1 if serial else min(8, max(1, node_cores // 2)))
 
 

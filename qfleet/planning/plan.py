@@ -7,13 +7,15 @@ from typing import Any
 
 from qfleet.planning import footprint, presets, rules, sizing, stored_config
 from qfleet.planning.hardware import Hardware
+from qfleet_actors import eval_schedule
 from qfleet_actors.envs import catalog
+from qfleet_core.agent.torsos import TORSOS, torso_of
 from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError, did_you_mean
 from qfleet_core.settings import imports
-from qfleet_core.settings.config import NETWORKS, Config
+from qfleet_core.settings.config import CODE, Config
 
-_BUILT_IN = {"network": NETWORKS, "loss": ("huber", "mse")}
+_BUILT_IN = {"network": tuple(TORSOS), "head": (), "target_rule": (), "loss": ("huber", "mse")}
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,8 @@ def make_plan(asked: Config, hardware: Hardware, inherited: Collection[str] = ()
     rules.check(config, [key for key in asked.given() if key not in inherited], bool(game))
     stored = stored_config.describe(config, bool(game))
 
-    config = config.replace(**code, **(rules.NO_REPLAY if config.replay == "off" else {}))
-    _check_network(config, spec)
+    config = rules.without_void(config, bool(game)).replace(**code)
+    _check_parts(config, spec)
     config = config.replace(device=device)
     actors = sizing.first_actors(config, spec, hardware)
     if hardware.memory:
@@ -55,7 +57,7 @@ def make_plan(asked: Config, hardware: Hardware, inherited: Collection[str] = ()
     return Plan(config, spec, stored, actors, hardware)
 
 
-def load_code(config: Config, keys: Collection[str] = stored_config.CODE) -> dict[str, Any]:
+def load_code(config: Config, keys: Collection[str] = CODE) -> dict[str, Any]:
     """The settings that name code, as callables."""
     code = {}
     if "env" in keys and isinstance(config.env, str) and not catalog.find_game(config.env):
@@ -65,7 +67,7 @@ def load_code(config: Config, keys: Collection[str] = stored_config.CODE) -> dic
         if isinstance(name, str) and ":" in name:
             code[key] = imports.load(name)
         elif isinstance(name, str) and name not in names:
-            choices = f"{', '.join(names)}, module:name or file.py:name"
+            choices = ", ".join([*names, "module:name or file.py:name"])
             raise QfleetError(
                 f"{key} is one of {choices}, not {name!r}.{did_you_mean(name, names)}"
             )
@@ -98,10 +100,8 @@ def _beneath(
     if given.keys() & set(rules.BUDGET):
         values = {key: value for key, value in values.items() if key not in rules.BUDGET}
     if given.get("until_score", values.get("until_score")) is not None:
-        # The run lasts until an evaluation sees the score. Atari's games are too long to play
-        # often, but training games that are nearly greedy tell when to look.
-        greedy = (values | given).get("epsilon_final", 1) <= 0.01
-        values["eval_share"] = 0.05 if game and greedy else 1.0
+        epsilon = (values | given).get("epsilon_final", 1)
+        values["eval_share"] = eval_schedule.share_until_a_score(bool(game), epsilon)
     if "capacity" in given:
         values["warmup"] = min(values["warmup"], asked.capacity)
     elif "warmup" in given:
@@ -111,17 +111,19 @@ def _beneath(
     return values
 
 
-def _check_network(config: Config, spec: Spec) -> None:
-    if config.shift_share and spec.kind == "vector":
+def _check_parts(config: Config, spec: Spec) -> None:
+    if config.shift_share and not spec.has_images:
         raise QfleetError(f"shift_share needs images, not {spec.shape}.")
-    if isinstance(config.network, str):
-        if config.network != "mlp" and spec.kind == "vector":
-            raise QfleetError(f"The {config.network} network needs images, not {spec.shape}.")
-        return
+    if torso_of(config).needs_images and not spec.has_images:
+        raise QfleetError(f"The {config.network} network needs images, not {spec.shape}.")
+    if not any(map(callable, (config.network, config.head, config.target_rule))):
+        return  # ours need no trial, which would import torch
     import torch
 
     from qfleet_core.agent.network import QNetwork
+    from qfleet_core.agent.target_rules import make_target_rule
 
+    make_target_rule(config, torch.ones(()))
     try:
         with torch.random.fork_rng(devices=[]):
             QNetwork(config, spec)

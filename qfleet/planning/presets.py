@@ -219,7 +219,7 @@ def preset_for(name: str, spec: Spec, game: str | None) -> Settings:
     values = habits | PRESETS[name]
     if name == "dqn2013" and game == "space_invaders":
         values["frame_skip"] = 3  # the lasers blink with a period of 4
-    if spec.kind == "vector":
+    if not spec.has_images:
         values |= {"network": "mlp", "shift_share": 0}
     return values
 

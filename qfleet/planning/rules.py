@@ -1,6 +1,7 @@
 """Settings that cannot go together."""
 
 from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 
 from qfleet_core.errors import QfleetError
 from qfleet_core.settings.config import Config
@@ -14,48 +15,9 @@ PLACEMENT = (
 _FLEET = ("envs_per_actor", "actors", "shards")
 _ATARI_ONLY = ("protocol", "frame_skip", "noop_max", "clip_rewards", "life_loss_terminal")
 
-# Settings, what they need (it starts with the setting that decides), and the test for that.
-_NEEDS: tuple[tuple[tuple[str, ...], str, Callable[[Config], bool]], ...] = (
-    (("cut_returns",), "n_step is above 1", lambda c: c.n_step > 1),
-    (("tau",), "target is polyak", lambda c: c.target == "polyak"),
-    (("target_every",), "target is hard", lambda c: c.target == "hard"),
-    (("atoms",), "distribution is c51 or quantile", lambda c: c.distribution != "off"),
-    (("v_min", "v_max"), "distribution is c51", lambda c: c.distribution == "c51"),
-    (("loss",), "distribution is off", lambda c: c.distribution == "off" or is_own(c.loss)),
-    (("advantage_learning",), "distribution is off", lambda c: c.distribution == "off"),
-    (
-        ("double", "advantage_learning", "shift_share", "ramp_updates"),
-        "loss is a built-in one",
-        lambda c: not is_own(c.loss),
-    ),
-    (("optimizer_eps",), "optimizer is adam or an RMSProp", lambda c: c.optimizer != "sgd"),
-    (("lr_decay_updates",), "optimizer is adam", lambda c: c.optimizer == "adam"),
-    (("rmsprop_decay",), "optimizer is an RMSProp", lambda c: "rmsprop" in c.optimizer),
-    (("activation", "layer_norm"), "hidden has layers", lambda c: bool(c.hidden)),
-    (
-        ("alpha", "beta", "beta_steps", "first_priority"),
-        "replay is prioritized",
-        lambda c: c.replay == "prioritized",
-    ),
-    (
-        ("capacity", "warmup", "batch_size", "samples_per_insert", "segment_steps"),
-        "replay is on",
-        lambda c: c.replay != "off",
-    ),
-    (_FLEET, "replay is on", lambda c: c.replay != "off"),
-    (
-        ("epsilon_start", "epsilon_final", "epsilon_steps"),
-        "exploration is linear",
-        lambda c: c.exploration == "linear",
-    ),
-    (("address", "dashboard", "hang_timeout"), "in_process is off", lambda c: not c.in_process),
-    (("until_score",), "eval_share is above 0", lambda c: c.eval_share > 0),
-)
-
 # Without a replay, each update learns from the one transition that has just happened.
 NO_REPLAY = {"warmup": 0} | dict.fromkeys(
-    (*("capacity", "batch_size", "samples_per_insert", "segment_steps"), *_FLEET),
-    1,
+    ("capacity", "batch_size", "samples_per_insert", "segment_steps", *_FLEET), 1
 )
 
 
@@ -64,15 +26,115 @@ def is_own(code: object) -> bool:
     return callable(code) or ":" in str(code)
 
 
+class _Need(NamedTuple):
+    settings: tuple[str, ...]  # that have no effect unless it is met
+    deciders: tuple[str, ...]  # the settings that can void them
+    met: Callable[[Config], bool]
+    text: str
+
+
+_KIND_OF_HEAD = ("distribution", "head")
+_NEEDS = (
+    _Need(("cut_returns",), ("n_step",), lambda c: c.n_step > 1, "n_step is above 1"),
+    _Need(("tau",), ("target",), lambda c: c.target == "polyak", "target is polyak"),
+    _Need(("target_every",), ("target",), lambda c: c.target == "hard", "target is hard"),
+    _Need(
+        ("atoms",),
+        _KIND_OF_HEAD,
+        lambda c: c.distribution != "off" or is_own(c.head),
+        "distribution is c51 or quantile",
+    ),
+    _Need(
+        ("v_min", "v_max"),
+        _KIND_OF_HEAD,
+        lambda c: c.distribution == "c51" or is_own(c.head),
+        "distribution is c51",
+    ),
+    _Need(
+        ("loss",),
+        _KIND_OF_HEAD,
+        lambda c: c.distribution == "off" or is_own(c.loss) or is_own(c.head),
+        "distribution is off",
+    ),
+    _Need(
+        ("advantage_learning",),
+        ("distribution",),
+        lambda c: c.distribution == "off",
+        "distribution is off",
+    ),
+    _Need(
+        ("distribution", "advantage_learning"),
+        ("head",),
+        lambda c: not is_own(c.head),
+        "head is a built-in one",
+    ),
+    _Need(
+        ("double", "advantage_learning"),
+        ("target_rule",),
+        lambda c: not is_own(c.target_rule),
+        "target_rule is a built-in one",
+    ),
+    _Need(
+        ("double", "advantage_learning", "target_rule", "shift_share", "ramp_updates"),
+        ("loss",),
+        lambda c: not is_own(c.loss),
+        "loss is a built-in one",
+    ),
+    _Need(
+        ("optimizer_eps",),
+        ("optimizer",),
+        lambda c: c.optimizer != "sgd",
+        "optimizer is adam or an RMSProp",
+    ),
+    _Need(
+        ("lr_decay_updates",), ("optimizer",), lambda c: c.optimizer == "adam", "optimizer is adam"
+    ),
+    _Need(
+        ("rmsprop_decay",),
+        ("optimizer",),
+        lambda c: "rmsprop" in c.optimizer,
+        "optimizer is an RMSProp",
+    ),
+    _Need(("activation", "layer_norm"), ("hidden",), lambda c: bool(c.hidden), "hidden has layers"),
+    _Need(
+        ("alpha", "beta", "beta_steps", "first_priority"),
+        ("replay",),
+        lambda c: c.replay == "prioritized",
+        "replay is prioritized",
+    ),
+    _Need(tuple(NO_REPLAY), ("replay",), lambda c: c.replay != "off", "replay is on"),
+    _Need(
+        ("epsilon_start", "epsilon_final", "epsilon_steps"),
+        ("exploration",),
+        lambda c: c.exploration == "linear",
+        "exploration is linear",
+    ),
+    _Need(
+        ("address", "dashboard", "hang_timeout"),
+        ("in_process",),
+        lambda c: not c.in_process,
+        "in_process is off",
+    ),
+    _Need(("until_score",), ("eval_share",), lambda c: c.eval_share > 0, "eval_share is above 0"),
+)
+
+
 def void_settings(config: Config, atari: bool) -> dict[str, str]:
     """The settings that have no effect, each with what it would take."""
-    void = {key: need for keys, need, met in _NEEDS if not met(config) for key in keys}
+    void = {key: need.text for need in _NEEDS if not need.met(config) for key in need.settings}
     return void | dict.fromkeys(() if atari else _ATARI_ONLY, "the environment is an Atari game")
+
+
+def without_void(config: Config, atari: bool) -> Config:
+    """Void settings go back to their defaults, so that no part need ask whether one holds."""
+    void = void_settings(config, atari)
+    kept = {key: value for key, value in config.given().items() if key not in void}
+    return Config(**kept | (NO_REPLAY if config.replay == "off" else {}))
 
 
 def dependents(keys: Collection[str]) -> set[str]:
     """The settings that these can make void."""
-    return {key for settings, need, _ in _NEEDS if need.split()[0] in keys for key in settings}
+    return {key for need in _NEEDS if set(need.deciders) & set(keys) for key in need.settings}
 
 
 def check(config: Config, given: Iterable[str], atari: bool) -> None:

@@ -23,7 +23,7 @@ def first_actors(config: Config, spec: Spec, hardware: Hardware) -> int:
         return wanted
     if config.samples_per_insert == "off":  # no one ever waits, so there is nothing to steer by
         return spare_cores(config, spec, hardware)
-    if spec.kind == "vector" or config.device == "cpu":
+    if not spec.has_images or config.device == "cpu":
         return 1
     return min(8, auto_limit(config, spec, hardware))
 

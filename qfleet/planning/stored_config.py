@@ -5,10 +5,9 @@ from typing import Any
 from qfleet.planning import rules
 from qfleet_core.errors import QfleetError
 from qfleet_core.settings import config_file, imports
-from qfleet_core.settings.config import Config
+from qfleet_core.settings.config import CODE, Config
 
 _LOST = "<not importable>"
-CODE = ("env", "network", "loss")
 
 
 def describe(config: Config, atari: bool) -> dict[str, Any]:

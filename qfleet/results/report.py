@@ -19,14 +19,14 @@ from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically
 
 _CHARTS = (
-    ("Training score", "steps", "train_score"),
-    ("Training score", "wall_seconds", "train_score"),
-    ("Evaluation score", "steps", "eval_score"),
-    ("Evaluation score", "wall_seconds", "eval_score"),
-    ("Mean max Q", "steps", "mean_max_q"),
-    ("Loss", "steps", "loss"),
-    ("Steps a second", "wall_seconds", "steps_per_second"),
-    ("Updates a second", "wall_seconds", "updates_per_second"),
+    ("steps", "train_score"),
+    ("wall_seconds", "train_score"),
+    ("steps", "eval_score"),
+    ("wall_seconds", "eval_score"),
+    ("steps", "mean_max_q"),
+    ("steps", "loss"),
+    ("wall_seconds", "steps_per_second"),
+    ("wall_seconds", "updates_per_second"),
 )
 _RUN_COLUMNS = (
     *("run", "seed", "state", "time", "steps", "updates", "steps/s", "updates/s"),
@@ -103,8 +103,8 @@ def _charts(groups: list[Group], numbers: dict[str, int]) -> Iterator[Html]:
         return [Line(numbers[run.name], run.name, curve(run.records, x, y)) for run in group.runs]
 
     charts = "".join(
-        chart(title, [lines(group, x, y) for group in groups], x != "steps")
-        for title, x, y in _CHARTS
+        chart(METRICS[y].title, [lines(group, x, y) for group in groups], x != "steps")
+        for x, y in _CHARTS
     )
     if not charts:
         yield tag("p", "Nothing has been measured yet.")

@@ -1,42 +1,31 @@
-"""Torsos turn an observation into features. The built-in ones fit themselves to any image."""
+"""The modules of the convolutional torsos."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qfleet_core.agent.user_torso import user_torso
 from qfleet_core.kernels.scatter import can_scatter, scatter
 from qfleet_core.kernels.sparse_layout import SparseLayout, convolution_layout
-from qfleet_core.settings.config import SPARSE_NETWORKS, Code
 
+Layers = Sequence[tuple[int, int, int]]  # channels, kernel, stride
 
-class ConvPlan(NamedTuple):
-    side: int  # larger images are averaged down to about this
-    layers: tuple[tuple[int, int, int], ...]  # channels, kernel, stride
-    smallest_map: int = 7
-
-
-CONV_PLANS = {
-    "sparse": ConvPlan(42, ((16, 4, 2), (32, 4, 2), (64, 3, 2)), smallest_map=4),
-    "sparse_wide": ConvPlan(42, ((32, 4, 2), (48, 4, 2), (96, 3, 2)), smallest_map=4),
-    "small": ConvPlan(42, ((16, 4, 2), (32, 4, 2))),
-    "dqn2013": ConvPlan(84, ((16, 8, 4), (32, 4, 2))),
-    "nature": ConvPlan(84, ((32, 8, 4), (64, 4, 2), (64, 3, 1))),
-}
 _SPARSE_INIT = 0.4  # of torch's spread: what stays of the random weights is noise on new states
 
 
-class ConvTorso(nn.Module):
-    def __init__(self, shape: tuple[int, ...], plan: ConvPlan, bias: bool = True) -> None:
+class Convolutions(nn.Module):
+    def __init__(
+        self, shape: tuple[int, ...], layers: Layers, smallest_map: int, bias: bool = True
+    ) -> None:
         super().__init__()
         channels, sides = shape[0], shape[1:]
         self.convs = nn.ModuleList()
         self._maps = []  # each convolution's input: [H, W, C]
-        for outputs, kernel, stride in plan.layers:
+        for outputs, kernel, stride in layers:
             self._maps.append((*sides, channels))
-            fitted = [_fit(side, kernel, stride, plan.smallest_map) for side in sides]
+            fitted = [_fit(side, kernel, stride, smallest_map) for side in sides]
             kernels, strides, pads, sides = zip(*fitted, strict=True)
             self.convs.append(nn.Conv2d(channels, outputs, kernels, strides, pads, bias=bias))
             channels = outputs
@@ -50,14 +39,14 @@ class ConvTorso(nn.Module):
         return x.permute(0, 2, 3, 1)  # the order in memory, so flattening copies nothing
 
 
-class SparseTorso(ConvTorso):
+class SparseConvolutions(Convolutions):
     """Its cost on a CPU follows how much of the screen differs from the background.
 
     The background is 0 after the input layer. With no biases it stays 0, and can be skipped.
     """
 
-    def __init__(self, shape: tuple[int, ...], plan: ConvPlan) -> None:
-        super().__init__(shape, plan, bias=False)
+    def __init__(self, shape: tuple[int, ...], layers: Layers, smallest_map: int) -> None:
+        super().__init__(shape, layers, smallest_map, bias=False)
         self._layouts: list[SparseLayout] = []
         for i, (conv, inputs) in enumerate(zip(self.convs, self._maps, strict=True)):
             assert isinstance(conv, nn.Conv2d)
@@ -90,24 +79,7 @@ def regroup(x: Tensor, conv: Any) -> tuple[Tensor, Tensor, Tensor, tuple, tuple]
     return x, weight, conv.bias, (down, across), conv.padding
 
 
-def pooling_for(network: Code, shape: tuple[int, ...]) -> tuple[int, int]:
-    """How many pixels, down and across, the input layer averages for this torso."""
-    plan = CONV_PLANS.get(network) if isinstance(network, str) else None
-    if plan is None:
-        return 1, 1
-    return max(1, round(shape[1] / plan.side)), max(1, round(shape[2] / plan.side))
-
-
 def _fit(side: int, kernel: int, stride: int, smallest: int) -> tuple[int, int, int, int]:
     """Kernel, stride, padding and output size along one axis. Small maps keep their size."""
     output = (side - kernel) // stride + 1
     return (kernel, stride, 0, output) if output >= smallest else (3, 1, 1, side)
-
-
-def make_torso(network: Code, shape: tuple[int, ...]) -> nn.Module:
-    if network == "mlp":
-        return nn.Identity()
-    if isinstance(network, str):
-        torso = SparseTorso if network in SPARSE_NETWORKS else ConvTorso
-        return torso(shape, CONV_PLANS[network])
-    return user_torso(network, shape)

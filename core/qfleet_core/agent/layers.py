@@ -1,4 +1,4 @@
-"""The layers that torch does not have."""
+"""Dense layers: the hidden ones of a network, and the kinds that torch does not have."""
 
 import math
 
@@ -6,81 +6,35 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qfleet_core.data.spec import Spec
-from qfleet_core.kernels.pixels import pixel_kernel
 from qfleet_core.kernels.scatter import can_scatter, scatter
 from qfleet_core.kernels.sparse_layout import dense_layout
+from qfleet_core.settings.config import Config
 
 
-class Input(nn.Module):
-    """Observations as the environment gives them -> floats of shape [batch, *self.shape].
-
-    The centre and the scale are buffers, so they are saved and exported with the weights.
-    """
-
-    centre: Tensor
-    scale: Tensor
-
-    def __init__(self, spec: Spec, pool: tuple[int, int], normalize: bool) -> None:
-        super().__init__()
-        self.spec = spec
-        self.shape = spec.input_shape
-        self._pool = pool
-        if spec.kind == "vector":
-            centre, scale = torch.zeros(self.shape), torch.ones(self.shape)
+def hidden_layers(config: Config, inputs: int, sparse_inputs: bool) -> nn.Sequential:
+    layers = nn.Sequential()
+    for units in config.hidden:
+        layer: nn.Linear
+        if config.noise:
+            layer = NoisyLinear(inputs, units, config.noise)
+        elif sparse_inputs and units <= SparseLinear.MAX_OUTPUTS:
+            layer = SparseLinear(inputs, units)
         else:
-            channels, height, width = self.shape
-            self.shape = (channels, height // pool[0], width // pool[1])
-            centre = torch.zeros(*self.shape[1:], channels).permute(2, 0, 1)  # channels last
-            scale = torch.tensor(1 / spec.pixel_range)
-        self.register_buffer("centre", centre)
-        self.register_buffer("scale", scale)
-        self._as_is = len(spec.shape) == 1 and spec.dtype == "float32" and not normalize
-        self._bytes = spec.kind != "vector" and spec.dtype == "uint8" and not spec.channels_last
+            layer = nn.Linear(inputs, units)
+        initialise(layer, config.init_std and config.init_std[0])
+        layers.append(layer)
+        if config.layer_norm:
+            layers.append(nn.LayerNorm(units))
+        layers.append(nn.ReLU() if config.activation == "relu" else nn.Tanh())
+        inputs, sparse_inputs = units, False
+    return layers
 
-    def forward(self, observations: Tensor) -> Tensor:
-        if self._as_is:
-            return observations
-        if self._bytes and observations.is_cpu and not torch.compiler.is_exporting():
-            return self.in_one_pass(observations).permute(0, 3, 1, 2)
-        x = self._arrange(observations)
-        if x.is_cuda and x.dim() == 4 and torch.is_autocast_enabled(x.device.type):
-            # One kernel, straight into the type and the layout that convolutions want.
-            out = torch.empty_like(x, dtype=torch.bfloat16, memory_format=torch.channels_last)
-            return torch.addcmul(-self.centre * self.scale, x, self.scale, out=out)
-        return (x - self.centre) * self.scale
 
-    def _arrange(self, observations: Tensor) -> Tensor:
-        if self.spec.channels_last:
-            observations = observations.movedim(-1, -3)
-        x = observations.reshape(-1, *self.spec.input_shape)
-        return x if self._pool == (1, 1) else functional.avg_pool2d(x.float(), self._pool)
-
-    def in_one_pass(self, observations: Tensor, step: float | None = None, zero: int = 0) -> Tensor:
-        """Byte images -> [batch, H, W, C]. With a `step`, as the bytes round(x / step) + zero."""
-        dtype = torch.uint8 if step else torch.float32
-        out = torch.empty(len(observations), *self.shape[1:], self.shape[0], dtype=dtype)
-        pixel_kernel(self.spec.input_shape, self._pool)(
-            observations.flatten(1).contiguous().numpy(),
-            self.centre.permute(1, 2, 0).flatten().numpy(),
-            self.scale.item() / (step or 1),
-            zero + 0.5 if step else 0.0,
-            out.flatten(1).numpy(),
-        )
-        return out
-
-    def fit(self, observations: Tensor) -> None:
-        """Take the background out of images, and standardise features that are no flags."""
-        x = self._arrange(observations).float()
-        if self.spec.kind == "vector":
-            spread = x.std(0, correction=0)
-            flag = ((x == 0) | (x == 1)).all(0)
-            self.centre.copy_(torch.where(flag, 0, x.mean(0)))
-            self.scale.copy_(torch.where(flag | (spread < 1e-6), 1, 1 / spread))
-        else:
-            self.centre.copy_(x.median(0).values)
-            if (span := x.max() - x.min()) > 0:
-                self.scale.copy_(4 / span)
+def initialise(layer: nn.Linear, std: float | None) -> None:
+    """Normal weights and zero biases. With no `std`, torch's own stay."""
+    if std:
+        nn.init.normal_(layer.weight, std=std)
+        nn.init.zeros_(layer.bias)
 
 
 class SparseLinear(nn.Linear):
@@ -100,13 +54,18 @@ class SparseLinear(nn.Linear):
 
 
 class NoisyLinear(nn.Linear):
-    """Factorised Gaussian noise on the weights (Fortunato et al. 2018), drawn for each row."""
+    """Factorised Gaussian noise on the weights (Fortunato et al. 2018), drawn for each row.
+
+    With a sigma of 0 it is a plain dense layer.
+    """
 
     def __init__(self, inputs: int, outputs: int, sigma: float) -> None:
         super().__init__(inputs, outputs)
-        self.weight_sigma = nn.Parameter(torch.full_like(self.weight, sigma / math.sqrt(inputs)))
-        self.bias_sigma = nn.Parameter(torch.full_like(self.bias, sigma / math.sqrt(inputs)))
-        self.noisy = True
+        self.noisy = self.has_noise = sigma > 0
+        if self.noisy:
+            start = sigma / math.sqrt(inputs)
+            self.weight_sigma = nn.Parameter(torch.full_like(self.weight, start))
+            self.bias_sigma = nn.Parameter(torch.full_like(self.bias, start))
 
     def forward(self, x: Tensor) -> Tensor:
         mean = super().forward(x)

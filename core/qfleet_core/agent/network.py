@@ -1,10 +1,13 @@
-"""The Q-network: input scaling, a torso, dense layers and a head."""
+"""The Q-network: an input layer, a torso, hidden layers and a head."""
 
 import torch
 from torch import Tensor, nn
 
-from qfleet_core.agent.convolutions import SparseTorso, make_torso, pooling_for
-from qfleet_core.agent.layers import Input, NoisyLinear, SparseLinear
+from qfleet_core.agent.heads import make_head
+from qfleet_core.agent.input_layer import InputLayer
+from qfleet_core.agent.layers import NoisyLinear, hidden_layers, initialise
+from qfleet_core.agent.parts import is_capturable
+from qfleet_core.agent.torsos import torso_of
 from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
 from qfleet_core.roles import Weights
@@ -12,64 +15,36 @@ from qfleet_core.settings.config import Config
 
 
 class QNetwork(nn.Module):
-    support: Tensor
-
     def __init__(self, config: Config, spec: Spec) -> None:
         super().__init__()
-        self.actions = spec.actions
-        self.dueling = config.dueling
-        self.distribution = config.distribution
-        self.atoms = 1 if config.distribution == "off" else config.atoms
-        support = torch.linspace(config.v_min, config.v_max, self.atoms)
-        self.register_buffer("support", support, persistent=False)
-
-        self.input = Input(spec, pooling_for(config.network, spec.input_shape), config.normalize)
-        self.torso = make_torso(config.network, self.input.shape)
+        torso = torso_of(config)
+        self.input = InputLayer(spec, torso.pooling(spec.input_shape), config.normalize)
+        self.torso = torso.build(self.input.shape)
         with torch.no_grad():
-            width = self.torso.eval()(torch.zeros(2, *self.input.shape))[0].numel()
-        self.dense = nn.Sequential()
-        dense_std, head_std = config.init_std or (None, None)
-        for units in config.hidden:
-            sparse = isinstance(self.torso, SparseTorso) and not self.dense
-            self.dense.append(_linear(width, units, config.noise, dense_std, sparse))
-            if config.layer_norm:
-                self.dense.append(nn.LayerNorm(units))
-            self.dense.append(nn.ReLU() if config.activation == "relu" else nn.Tanh())
-            width = units
-        outputs = (spec.actions + config.dueling) * self.atoms
-        self.head = _linear(width, outputs, config.noise, head_std)
+            features = self.torso.eval()(torch.zeros(2, *self.input.shape))[0].numel()
+        self.dense = hidden_layers(config, features, torso.sparse_features)
+        self.head = make_head(config, (features, *config.hidden)[-1], spec.actions)
+        initialise(self.head, config.init_std and config.init_std[1])
+        self.capturable = torso.capturable and is_capturable(self.head)
         self.eval()
 
     def forward(self, observations: Tensor) -> Tensor:
         """Q-values [batch, actions]."""
-        return self.expectation(self.outputs(self.input(observations)))
+        return self.head.q_values(self.outputs(self.input(observations)))
 
     def outputs(self, x: Tensor) -> Tensor:
-        """From `input`: Q-values [batch, actions], or a distribution [batch, actions, atoms]."""
-        return self.read_out(self.dense(self.torso(x).flatten(1)))
-
-    def read_out(self, features: Tensor) -> Tensor:
-        if torch.is_autocast_enabled(features.device.type):
-            # Actions differ by less than bf16 resolves, so the head stays in fp32.
-            with torch.autocast(features.device.type, enabled=False):
-                return self.read_out(features.float())
-        out = self.head(features)
-        if self.distribution != "off":
-            out = out.unflatten(1, (-1, self.atoms))
-        if self.dueling:
-            value, advantages = out.split_with_sizes([1, self.actions], dim=1)
-            out = advantages + (value - advantages.mean(1, keepdim=True))
-        return out
-
-    def expectation(self, outputs: Tensor) -> Tensor:
-        if self.distribution == "c51":
-            return (outputs.softmax(2) * self.support).sum(2)
-        return outputs.mean(2) if self.distribution == "quantile" else outputs
+        """The head's, from those of the input layer."""
+        features = self.dense(self.torso(x).flatten(1))
+        if not torch.is_autocast_enabled(x.device.type):
+            return self.head(features)
+        # Actions differ by less than bf16 resolves, so the head stays in fp32.
+        with torch.autocast(x.device.type, enabled=False):
+            return self.head(features.float())
 
     def set_noise(self, on: bool) -> "QNetwork":
         for layer in self.modules():
             if isinstance(layer, NoisyLinear):
-                layer.noisy = on
+                layer.noisy = on and layer.has_noise
         return self
 
     def weights(self, version: int) -> Weights:
@@ -85,14 +60,3 @@ class QNetwork(nn.Module):
             raise QfleetError("The weights do not fit the network. Has its code changed?")
         for name, tensor in state.items():
             tensor.numpy()[...] = weights.arrays[name]
-
-
-def _linear(
-    inputs: int, outputs: int, noise: float, std: float | None, sparse: bool = False
-) -> nn.Linear:
-    plain = SparseLinear if sparse and outputs <= SparseLinear.MAX_OUTPUTS else nn.Linear
-    layer = NoisyLinear(inputs, outputs, noise) if noise else plain(inputs, outputs)
-    if std:
-        nn.init.normal_(layer.weight, std=std)
-        nn.init.zeros_(layer.bias)
-    return layer

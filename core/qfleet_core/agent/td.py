@@ -32,7 +32,7 @@ def q_target(r_t: Tensor, discount_t: Tensor, v_t: Tensor) -> Tensor:
 
 
 def action_gap(q_tm1: Tensor, a_tm1: Tensor) -> Tensor:
-    """What the action lacks to the best one (Bellemare et al. 2016), at most 1. [B, A] -> [B]."""
+    """max Q - Q(a) (Bellemare et al. 2016), clipped at 1. [B, A] -> [B]."""
     return (q_tm1.amax(1) - take(q_tm1, a_tm1)).clamp(max=1)
 
 

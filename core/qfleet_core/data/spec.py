@@ -22,6 +22,10 @@ class Spec:
     pixel_range: float = 1.0
 
     @property
+    def has_images(self) -> bool:
+        return self.kind != "vector"
+
+    @property
     def observation_bytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
@@ -32,7 +36,7 @@ class Spec:
     @property
     def row_bytes(self) -> int:
         """The distance between a pixel and the one below it, or 0 if there are no rows."""
-        if self.kind == "vector":
+        if not self.has_images:
             return 0
         row = self.shape[-2:] if self.channels_last else self.shape[-1:]
         return math.prod(row) * np.dtype(self.dtype).itemsize
@@ -41,7 +45,7 @@ class Spec:
     def input_shape(self) -> tuple[int, ...]:
         """What a torso gets: (features,) or (channels, height, width)."""
         size = math.prod(self.shape)
-        if self.kind == "vector":
+        if not self.has_images:
             return (size,)
         height, width = self.shape[-3:-1] if self.channels_last else self.shape[-2:]
         return (size // (height * width), height, width)

@@ -1,4 +1,8 @@
-"""Transitions with their compressed frames: what actors send, shards keep and the learner opens."""
+"""Transitions with their compressed frames.
+
+Those that an actor sends together are a segment. Those that the learner samples together, for
+several minibatches, are a draw.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,7 +51,7 @@ class Transitions:
 
     @staticmethod
     def join(parts: Sequence[tuple[np.ndarray, Any]]) -> "Transitions":
-        """One segment from pairs of rows and the frame bytes that they point into."""
+        """From pairs of rows and the frame bytes that they point into."""
         rows = np.concatenate([rows for rows, _ in parts], dtype=ROW)
         starts = np.cumsum([0] + [len(frames) for _, frames in parts[:-1]], dtype=np.uint32)
         shift = starts.repeat([len(rows) for rows, _ in parts])

@@ -1,7 +1,7 @@
 """The CPU's counterpart of a CUDA graph.
 
 With a small dense network, torch spends more time on modules, autograd and allocation than on
-arithmetic. So the kernels of one call are recorded, and from then on run again in place.
+arithmetic. So the kernels of one call are captured, and from then on run again in place.
 """
 
 import functools
@@ -13,18 +13,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qfleet_core.data.spec import Spec
-from qfleet_core.settings.config import Config
 
 Result = TypeVar("Result")
 
 
-def can_be_recorded(config: Config) -> bool:
-    """A recording would freeze whatever users' code does in Python."""
-    return isinstance(config.network, str) and isinstance(config.loss, str)
-
-
-def gains_from_playback(config: Config, spec: Spec) -> bool:
-    return spec.kind == "vector" and can_be_recorded(config)
+def gains_from_capture(spec: Spec) -> bool:
+    """With images, the arithmetic outweighs the overhead that a graph saves."""
+    return not spec.has_images
 
 
 class CpuGraph(Generic[Result]):
@@ -36,7 +31,7 @@ class CpuGraph(Generic[Result]):
 
     def __call__(self) -> Result:
         if not self._kernels:
-            with _Recorder(self._kernels):
+            with _Capture(self._kernels):
                 self._result = self._work()
         else:
             with torch.inference_mode():
@@ -45,7 +40,7 @@ class CpuGraph(Generic[Result]):
         return self._result
 
 
-class _Recorder(TorchDispatchMode):
+class _Capture(TorchDispatchMode):
     def __init__(self, kernels: list[Callable[[], object]]) -> None:
         super().__init__()
         self._kernels = kernels
@@ -65,7 +60,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _into(result: Any, op: Any, call: functools.partial) -> Callable[[], object]:
-    """A call that leaves its result where the recorded one is."""
+    """A call that leaves its result where the captured one is."""
     inputs = [(argument.name, argument.type) for argument in op._schema.arguments]
     for name in op.overloadpacket.overloads() if isinstance(result, Tensor) else ():
         variant = getattr(op.overloadpacket, name)

@@ -28,8 +28,7 @@ Widths = Annotated[
 Code = str | Callable[..., Any]
 
 MAX_ACTORS = 4096
-SPARSE_NETWORKS = ("sparse", "sparse_wide")
-NETWORKS = ("mlp", *SPARSE_NETWORKS, "small", "dqn2013", "nature")
+CODE = ("env", "network", "head", "target_rule", "loss")  # the settings that may name a user's code
 
 
 class Config(BaseModel):
@@ -74,7 +73,7 @@ class Config(BaseModel):
     out: str | None = None
     """The run folder. By default a new one under `runs/`."""
     seed: Annotated[Whole, Field(lt=2**32)] | None = None
-    """Seeds everything. By default one is drawn and recorded."""
+    """Seeds everything. By default one is drawn and stored."""
     actors: Annotated[Count, Field(le=MAX_ACTORS)] | Literal["auto"] = "auto"
     """Actor processes. `auto` adds them while the learner waits and drops them while they do."""
     envs_per_actor: Annotated[Count, Field(le=1024)] = 8
@@ -120,6 +119,8 @@ class Config(BaseModel):
     """Above 0, dense layers and the head are noisy, starting from this sigma."""
     distribution: Literal["off", "c51", "quantile"] = "off"
     """Learn a distribution of returns in place of their mean."""
+    head: Code | None = None
+    """Your own head: a subclass of `qfleet.Head`, as `module:name`, `file.py:name` or the class."""
     atoms: Annotated[Count, Field(ge=2, le=1024)] = 51
     """Atoms or quantiles of that distribution."""
     v_min: Real = -10.0
@@ -137,12 +138,15 @@ class Config(BaseModel):
     double: bool = False
     """The online network chooses the next action and the target network values it."""
     advantage_learning: Annotated[Share, Field(lt=1)] = 0.0
-    """Lower each target by this share of what its action lacks to the best one, up to 1. That
-    widens the gaps between actions and leaves the best Q-values as they are."""
+    """Lower each target by this share of its action gap, max Q - Q(a), clipped at 1. That widens
+    the gaps and leaves the best Q-values as they are."""
+    target_rule: Code | None = None
+    """Your own rule for the next state's value: a subclass of `qfleet.TargetRule`, named as `head`
+    is."""
     shift_share: Share = 0.0
-    """The share of each batch whose images are moved by up to one of the torso's pixels."""
+    """The share of each minibatch whose images are moved by up to one of the torso's pixels."""
     ramp_updates: Count | None = None
-    """Bring `advantage_learning` and `shift_share` in over this many updates, along a parabola.
+    """Bring `advantage_learning` and `shift_share` in quadratically over this many updates.
     Both slow the first gains and raise the later ones."""
     loss: Code = "huber"
     """huber, mse, or your own as `module:name`, `file.py:name` or a callable."""
@@ -159,7 +163,7 @@ class Config(BaseModel):
     max_grad_norm: Positive | None = None
     """Scale longer gradients down to this norm."""
     batch_size: Annotated[Count, Field(le=16_384)] = 64
-    """Transitions in an update."""
+    """Transitions in a minibatch."""
     target: Literal["hard", "polyak", "off"] = "hard"
     """How the target network follows the online one."""
     target_every: Count = 100
@@ -179,9 +183,9 @@ class Config(BaseModel):
     samples_per_insert: Annotated[Positive, Field(le=10**6)] | Literal["off"] = 8.0
     """Transitions sampled for each one stored. `off` lets actors and learner run free."""
     alpha: Share = 0.6
-    """How strongly priorities bend sampling."""
+    """The priority exponent: transitions are sampled in proportion to priority ** alpha."""
     beta: Share = 0.4
-    """How much of that bend the importance weights undo."""
+    """The exponent of the importance weights. At 1 they undo the bias of prioritised sampling."""
     beta_steps: Count | None = None
     """Raise beta to 1 over this many steps."""
     first_priority: Literal["td", "max"] = "td"

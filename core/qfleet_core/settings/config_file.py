@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from qfleet_core.errors import QfleetError
+from qfleet_core.settings.config import CODE
 
 MAX_BYTES = 2**18
 SUFFIXES = (".yaml", ".yml")
@@ -71,7 +72,7 @@ def read(path: Path) -> dict[str, Any]:
     settings = {normal_key(str(key)): value for key, value in settings.items()}
     if settings.get("env_args", {}) is None:
         del settings["env_args"]
-    for key in ("env", "network", "loss"):
+    for key in CODE:
         # Code is found beside the file that names it, wherever the command is run.
         where, _, name = str(settings.get(key)).rpartition(":")
         if where.endswith(".py") and (path.parent / where).exists():

@@ -1,0 +1,53 @@
+"""When to evaluate, and how much of the machine that may take. It needs no torch."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from qfleet_actors.scores import Scores
+from qfleet_core.roles import Directive
+from qfleet_core.settings.config import Config
+
+_MIN_GAP_STEPS = 2000
+_STALE = 10  # an evaluation is given up when the run has grown this many times as long
+_REACH = 0.2  # a share of `until_score`
+_LATEST_EPISODES = 6
+
+
+def share_until_a_score(atari: bool, epsilon_final: float) -> float:
+    """The `eval_share` of a run that lasts until an evaluation sees its score.
+
+    Atari's games are too long to play often, but nearly greedy training games tell when to look.
+    """
+    return 0.05 if atari and epsilon_final <= 0.01 else 1.0
+
+
+def niceness(config: Config) -> int:
+    """Evaluation takes the time that training leaves, unless the run's end waits for it."""
+    return 10 if config.until_score is None else 0
+
+
+def latest_score(scores: Sequence[float]) -> float | None:
+    """The training score that prompts evaluations. It spans few episodes, so it lags little."""
+    return fmean(list(scores)[-_LATEST_EPISODES:]) if scores else None
+
+
+class EvalSchedule:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._due = _MIN_GAP_STEPS / config.eval_share
+        self.begun_at = 0  # the fleet's steps when the last evaluation began
+
+    def is_due(self, run: Directive, playing: bool) -> bool:
+        """`playing` says that an evaluation is under way, which a new one would replace."""
+        free = not playing or run.steps > _STALE * self.begun_at
+        return free and (run.steps >= self._due or self._within_reach(run.latest_score))
+
+    def _within_reach(self, score: float | None) -> bool:
+        wanted = self._config.until_score
+        return wanted is not None and score is not None and score >= wanted - _REACH * abs(wanted)
+
+    def note_result(self, result: Scores) -> None:
+        gap = result.steps / self._config.eval_share
+        if result.capped:  # a policy that is stuck must not put off the next look for ever
+            gap = min(gap, self.begun_at / 2)
+        self._due = self.begun_at + max(_MIN_GAP_STEPS, gap)

@@ -1,0 +1,110 @@
+"""Heads turn features into values, and say how those are learned.
+
+A head's outputs are [batch, actions], or [batch, actions, atoms] for a distribution of returns.
+`_tm1` is the time of the action and `_t` that of the bootstrap, as in `td`.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qfleet_core.agent import td
+from qfleet_core.agent.layers import NoisyLinear
+from qfleet_core.agent.parts import require_subclass
+from qfleet_core.settings.config import Config
+
+
+class Head(NoisyLinear):
+    """One dense layer, which is duelling and noisy if the config says so."""
+
+    def __init__(
+        self, config: Config, features: int, actions: int, atoms: int | None = None
+    ) -> None:
+        super().__init__(features, (actions + config.dueling) * (atoms or 1), config.noise)
+        self.actions, self.atoms, self.dueling = actions, atoms, config.dueling
+
+    def forward(self, features: Tensor) -> Tensor:
+        out = super().forward(features)
+        if self.atoms:
+            out = out.unflatten(1, (-1, self.atoms))
+        if self.dueling:
+            value, advantages = out.split_with_sizes([1, self.actions], dim=1)
+            out = advantages + (value - advantages.mean(1, keepdim=True))
+        return out
+
+    def q_values(self, outputs: Tensor) -> Tensor:
+        """The expected returns: outputs without their axis of atoms."""
+        raise NotImplementedError
+
+    def target(self, r_t: Tensor, discount_t: Tensor, out_t: Tensor) -> Tensor:
+        """What the action taken should give, from the outputs for one next action."""
+        raise NotImplementedError
+
+    def loss(self, out_tm1: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Each transition's loss and priority, from the outputs for the action taken."""
+        raise NotImplementedError
+
+
+class ScalarHead(Head):
+    capturable = True
+
+    def __init__(self, config: Config, features: int, actions: int) -> None:
+        super().__init__(config, features, actions)
+        self._penalty = functional.mse_loss if config.loss == "mse" else functional.huber_loss
+
+    def q_values(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def target(self, r_t: Tensor, discount_t: Tensor, out_t: Tensor) -> Tensor:
+        return td.q_target(r_t, discount_t, out_t)
+
+    def loss(self, out_tm1: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return self._penalty(out_tm1, target, reduction="none"), (target - out_tm1.detach()).abs()
+
+
+class CategoricalHead(Head):
+    """C51 (Bellemare et al. 2017): logits over fixed returns. The KL loss is the priority."""
+
+    capturable = True
+    support: Tensor
+
+    def __init__(self, config: Config, features: int, actions: int) -> None:
+        super().__init__(config, features, actions, config.atoms)
+        support = torch.linspace(config.v_min, config.v_max, config.atoms)
+        self.register_buffer("support", support, persistent=False)
+
+    def q_values(self, outputs: Tensor) -> Tensor:
+        return (outputs.softmax(-1) * self.support).sum(-1)
+
+    def target(self, r_t: Tensor, discount_t: Tensor, out_t: Tensor) -> Tensor:
+        return td.categorical_target(r_t, discount_t, out_t.softmax(1), self.support)
+
+    def loss(self, out_tm1: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        losses = td.categorical_loss(out_tm1, target)
+        return losses, losses.detach().abs()
+
+
+class QuantileHead(Head):
+    """QR-DQN (Dabney et al. 2018): the returns at fixed levels of probability."""
+
+    capturable = True
+
+    def __init__(self, config: Config, features: int, actions: int) -> None:
+        super().__init__(config, features, actions, config.atoms)
+
+    def q_values(self, outputs: Tensor) -> Tensor:
+        return outputs.mean(-1)
+
+    def target(self, r_t: Tensor, discount_t: Tensor, out_t: Tensor) -> Tensor:
+        return td.q_target(r_t[:, None], discount_t[:, None], out_t)
+
+    def loss(self, out_tm1: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return td.quantile_loss(out_tm1, target), (target - out_tm1.detach()).mean(1).abs()
+
+
+_HEADS = {"off": ScalarHead, "c51": CategoricalHead, "quantile": QuantileHead}
+
+
+def make_head(config: Config, features: int, actions: int) -> Head:
+    kind = require_subclass("head", config.head or _HEADS[config.distribution], Head)
+    return kind(config, features, actions)

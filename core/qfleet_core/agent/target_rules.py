@@ -1,0 +1,57 @@
+"""Target rules say what the next state is worth. They run without gradients."""
+
+from torch import Tensor
+
+from qfleet_core.agent import td
+from qfleet_core.agent.network import QNetwork
+from qfleet_core.agent.parts import is_capturable, require_subclass
+from qfleet_core.settings.config import Config
+
+
+class TargetRule:
+    """Q-learning (Mnih et al. 2015): the target network's best action."""
+
+    capturable = True
+
+    def __init__(self, config: Config, ramp: Tensor) -> None:
+        """`ramp` is a scalar that rises from 0 to 1 over `ramp_updates`."""
+        self.config, self.ramp = config, ramp
+
+    def bootstrap(self, x_t: Tensor, online: QNetwork, target: QNetwork) -> Tensor:
+        """The head's outputs for one next action. `x_t` has been through the input layer."""
+        out_t = target.outputs(x_t)
+        return td.take(out_t, target.head.q_values(out_t).argmax(1))
+
+    def adjust(self, y: Tensor, out_tm1: Tensor, a_tm1: Tensor) -> Tensor:
+        """A last word on the head's target `y`, from the online outputs for every action."""
+        return y
+
+
+class DoubleQ(TargetRule):
+    """The online network chooses and the target network values (van Hasselt et al. 2016)."""
+
+    capturable = True
+
+    def bootstrap(self, x_t: Tensor, online: QNetwork, target: QNetwork) -> Tensor:
+        return td.take(target.outputs(x_t), online.head.q_values(online.outputs(x_t)).argmax(1))
+
+
+class AdvantageLearning(TargetRule):
+    """Another rule's target, less a share of the action gap (Bellemare et al. 2016)."""
+
+    def __init__(self, rule: TargetRule) -> None:
+        super().__init__(rule.config, rule.ramp)
+        self._rule = rule
+        self.capturable = is_capturable(rule)
+
+    def bootstrap(self, x_t: Tensor, online: QNetwork, target: QNetwork) -> Tensor:
+        return self._rule.bootstrap(x_t, online, target)
+
+    def adjust(self, y: Tensor, out_tm1: Tensor, a_tm1: Tensor) -> Tensor:
+        return y - self.ramp * self.config.advantage_learning * td.action_gap(out_tm1, a_tm1)
+
+
+def make_target_rule(config: Config, ramp: Tensor) -> TargetRule:
+    kind = config.target_rule or (DoubleQ if config.double else TargetRule)
+    rule = require_subclass("target_rule", kind, TargetRule)(config, ramp)
+    return AdvantageLearning(rule) if config.advantage_learning else rule
