@@ -1,13 +1,13 @@
-"""Optimisers on torch's multi-tensor kernels.
+"""Optimisers, on torch's functional ones where those compute the same.
 
-`torch.optim` would not do: its RMSprop adds epsilon outside the root, its first use imports the
-compiler for seconds, and its bookkeeping costs more than a small network's whole step.
+The classes in `torch.optim` would not do: their first use imports the compiler for seconds. Its
+RMSprop adds epsilon outside the root, which is not the papers' rule.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
 from qfleet_core.settings.config import Config
 
@@ -39,7 +39,18 @@ class SGD:
             parameter.grad = None
 
     def _apply(self, gradients: list[Tensor]) -> None:
-        torch._foreach_add_(self._parameters, gradients, alpha=-self._config.lr)
+        sgd(
+            self._parameters,
+            gradients,
+            [],
+            foreach=True,
+            lr=self._config.lr,
+            nesterov=False,
+            maximize=False,
+            weight_decay=0,
+            momentum=0,
+            dampening=0,
+        )
 
     def state(self) -> dict[str, Tensor]:
         return {
@@ -54,12 +65,12 @@ class Adam(SGD):
 
     def _apply(self, gradients: list[Tensor]) -> None:
         mean, square, steps = self._memory.values()
-        lr: Any = self._config.lr
+        lr: float | Tensor = self._config.lr
         if period := self._config.lr_decay_updates:
             lr = lr * (1 + steps[0] / period).rsqrt()  # a tensor, so that a captured graph follows
-        torch._foreach_add_(steps, 1)
-        torch._fused_adam_(
+        adam(
             *(self._parameters, gradients, mean, square, [], steps),
+            fused=True,
             lr=lr,
             beta1=0.9,
             beta2=0.999,
