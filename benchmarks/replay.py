@@ -36,7 +36,7 @@ def measure(options: Options) -> dict:
         path = Path(folder, "seaquest.npz")
         np.savez(path, allow_pickle=False, **played.arrays)
         for peer in ("reverb", "cpprb"):
-            if theirs := options.peer(peer, "replay", played=path, transitions=TRANSITIONS):
+            if theirs := options.peer(peer, "replay", recording=path, transitions=TRANSITIONS):
                 ratios = {f"qfleet_over_it_in_{key}": figures[key] / theirs[key] for key in theirs}
                 figures[peer] = theirs | ratios
     return figures

@@ -10,7 +10,7 @@ from torch import Tensor
 from qfleet_core.agent.td import Batch
 from qfleet_core.data.spec import Spec
 from qfleet_core.heartbeat import beat
-from qfleet_core.kernels.cpu_graph import CpuGraph, gains_from_capture
+from qfleet_core.kernels.cpu_graph import CpuGraph
 from qfleet_core.roles import Weights
 from qfleet_learner.update import DQN
 from qfleet_replay.draw import Draw
@@ -37,7 +37,7 @@ class Engine:
         batch = Batch(s_tm1, r_t.long(), r_t, discount_t, s_t, weight)
         self._input = Batch(*(tensor.to(dqn.device) for tensor in batch))
         self._update_on_input: Callable[[], tuple[Tensor, Tensor]] = lambda: dqn.update(self._input)
-        if dqn.device.type == "cpu" and dqn.capturable and gains_from_capture(spec):
+        if dqn.device.type == "cpu" and dqn.capturable and dqn.online.input.overhead_bound:
             self._update_on_input = CpuGraph(self._update_on_input)
 
     def learn(self, draw: Draw, beta: float) -> list[UpdateResult]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from qfleet.metrics import METRICS
 from qfleet.results import scores
 from qfleet.results.chart import Line, chart, colour
 from qfleet.results.curves import curve, is_number

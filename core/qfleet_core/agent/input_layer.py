@@ -21,6 +21,8 @@ class InputLayer(nn.Module):
         super().__init__()
         self.spec = spec
         self.shape = spec.input_shape
+        # Without images, torch's overhead outweighs a CPU's arithmetic, and a graph saves it.
+        self.overhead_bound = not spec.has_images
         self._pool = pool
         if not spec.has_images:
             centre, scale = torch.zeros(self.shape), torch.ones(self.shape)

@@ -12,14 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qfleet_core.data.spec import Spec
-
 Result = TypeVar("Result")
-
-
-def gains_from_capture(spec: Spec) -> bool:
-    """With images, the arithmetic outweighs the overhead that a graph saves."""
-    return not spec.has_images
 
 
 class CpuGraph(Generic[Result]):
