@@ -173,6 +173,16 @@ def test_only_long_gradients_are_clipped():
     assert descend(optimizer, layer, [[30.0, 40.0], [0.5, 0.0]]) == pytest.approx([-3.5, -4])
 
 
+@pytest.mark.parametrize("limit", [0.1, 10, 40])
+def test_clipping_is_within_rounding_of_the_exact_rule(limit):
+    """torch adds 1e-6 to the norm that it divides by."""
+    rng = np.random.default_rng(0)
+    for gradient in rng.normal(size=(200, 2)) * limit * rng.lognormal(0, 2, (200, 1)):
+        exact = -gradient * min(1, limit / np.linalg.norm(gradient))
+        step = descend(*from_zero(optimizer="sgd", lr=1, max_grad_norm=limit), [gradient.tolist()])
+        np.testing.assert_allclose(step, exact, rtol=1e-6 / limit + 4 * np.finfo(np.float32).eps)
+
+
 def test_noise_has_the_factorised_spread_and_can_be_turned_off():
     torch.manual_seed(0)
     layer, x = NoisyLinear(4, 1, sigma=0.5), torch.ones(100_000, 4)

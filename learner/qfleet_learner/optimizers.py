@@ -30,11 +30,9 @@ class SGD:
     @torch.no_grad()
     def step(self) -> None:
         """Apply the gradients and clear them."""
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
         if limit := self._config.max_grad_norm:
-            norm = torch.stack(torch._foreach_norm(gradients)).norm()
-            torch._foreach_mul_(gradients, (limit / norm).clamp(max=1))
-        self._apply(gradients)
+            nn.utils.clip_grad_norm_(self._parameters, limit, foreach=True)
+        self._apply([torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters])
         for parameter in self._parameters:
             parameter.grad = None
 
