@@ -22,7 +22,7 @@ _STALE_SECONDS = 2.0  # past the time at which the next status was due
 
 def score_is_final(status: dict[str, Any]) -> bool:
     """Whether `eval_score` is that of the weights which the run has ended with."""
-    same = status["solved"] or status["eval_at_updates"] == status["updates"]
+    same = status.get("solved") or status["eval_at_updates"] == status.get("updates", 0)
     return status["state"] not in LIVE and same
 
 

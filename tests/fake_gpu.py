@@ -181,7 +181,8 @@ class _NoHostData(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         on_the_host = function in _device_constructors() and kwargs.get("device") is None
-        to_a_device = any(isinstance(v, str | torch.device) for v in (*args, *kwargs.values()))
+        # A `torch.device` is some tensor's own, as in torch's clipping. That moves nothing.
+        to_a_device = any(isinstance(v, str) for v in (*args, *kwargs.values()))
         moves = function in (Tensor.cpu, Tensor.tolist) or (function is Tensor.to and to_a_device)
         if on_the_host or moves:
             raise NotCapturable(f"{function.__name__} needs the host")

@@ -84,7 +84,8 @@ class Dashboard:
         return next((row for row in rows if row["pid"] == pid), {})
 
     def log(self, pid):
-        return self.text(f"/api/v0/logs/file?actor_id={self.actor(pid)['actorId']}&suffix=err")
+        row = wait_for(lambda: self.actor(pid), "the actor's row")
+        return self.text(f"/api/v0/logs/file?actor_id={row['actorId']}&suffix=err")
 
 
 def test_the_dashboard_shows_score_speed_and_restarts_and_the_fleet_needs_no_driver(tmp_path):
@@ -112,7 +113,9 @@ def test_the_dashboard_shows_score_speed_and_restarts_and_the_fleet_needs_no_dri
         (event,) = wait_for(lambda: dashboard.events("Restarting actor-0"), "the restart's event")
         assert f"(restart 1): {cause}. About " in event
         assert cause in wait_for(lambda: dashboard.actor(old)["exitDetail"].strip("-"), "the exit")
-        assert dashboard.actor(new)["reprName"].startswith("actor-0, restart 1: it raised Timeout")
+        assert wait_for(lambda: dashboard.actor(new).get("reprName"), "the new row").startswith(
+            "actor-0, restart 1: it raised Timeout"
+        )
         assert "(restart 1): it raised TimeoutError" in dashboard.log(new)
         assert "%" not in dashboard.log(new)
 

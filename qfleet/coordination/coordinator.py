@@ -143,6 +143,7 @@ class Coordinator:
         self._supervisor.finish([evaluator])
         seconds = _EVALUATION_AFTER_A_STOP_SECONDS if requests else math.inf
         self._until(lambda: evaluator.done or skipped(), seconds)
+        self._writer.repeat_progress()
 
     def _cut_short(self) -> bool:
         return self._stats.facts["solved"] or self._stopping() or time.monotonic() >= self._deadline

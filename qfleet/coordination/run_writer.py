@@ -33,6 +33,7 @@ class RunWriter:
         self._checkpoints = Checkpoints(run)
         self._best = self._checkpoints.best_score()
         self._scores: deque[float] = deque(maxlen=_SCORES_IN_A_RECORD)
+        self._figures: dict[str, Any] = {}
         self._status_at = self._record_at = 0.0
         self._saver = ThreadPoolExecutor(1)  # a slow disk must not hold up the roles
         self._saving: deque[Future[None]] = deque()
@@ -69,7 +70,13 @@ class RunWriter:
         if self._stats.totals["steps"]:
             scores = list(self._scores)
             self._scores.clear()
-            self._record("train", **self._stats.figures(), scores=scores)
+            self._figures = self._stats.figures()
+            self._record("train", **self._figures, scores=scores)
+
+    def repeat_progress(self) -> None:
+        """So that the last record has the totals, with the rates that training ended at."""
+        now = {"wall_seconds": self._stats.wall_seconds}
+        self._record("train", **self._figures | now, scores=[])
 
     def episode(self, score: float) -> None:
         self._stats.scores.append(score)

@@ -166,7 +166,7 @@ class Supervisor:
             self._under_way.add(role.kind)
         if role.size_when_lost is not None:
             self._writer.event(
-                f"{role.name} is back on {role.node} with {role.gauges['replay_size']:,.0f} "
+                f"{role.name} is back on {role.node} with {role.gauges['restored']:,.0f} "
                 f"transitions; it had {role.size_when_lost:,}."
             )
             role.size_when_lost = None

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -40,17 +41,19 @@ def cluster_hardware(device: str) -> Hardware:
 def room(plan: Plan, waiting: list[Launch], deferred: list[Launch]) -> Room:
     """`waiting` roles have been asked of Ray. The `deferred` wait for a node to be sent to."""
     cores = int(ray.cluster_resources().get("CPU", 0))
-    free = ray.available_resources() if waiting else {}
-    # Where there is room, a role is merely starting.
-    actors = [launch for launch in waiting if launch.kind == "actor"][int(free.get("CPU", 0)) :]
-    lacks_gpu = plan.config.device == "cuda" and free.get("GPU", 0) < 1
-    learners = [
-        launch
-        for launch in (*(waiting if lacks_gpu else ()), *deferred)
-        if launch.kind == "learner"
-    ]
-    unplaced = (*learners, *actors)
-    at_its_limit = bool(unplaced and plan.hardware.autoscaling and _requests_beyond_the_limit())
+    status = _status() if waiting else GetClusterStatusReply()
+    # A role that Ray has found room for is merely starting.
+    pending: Counter[str] = Counter()
+    for shape in status.cluster_resource_state.pending_resource_requests:
+        pending.update(
+            {name: shape.count for name, n in shape.request.resources_bundle.items() if n}
+        )
+    actors = [launch for launch in waiting if launch.kind == "actor"]
+    lacks_gpu = plan.config.device == "cuda" and pending["GPU"]
+    learners = [x for x in (*(waiting if lacks_gpu else ()), *deferred) if x.kind == "learner"]
+    unplaced = (*learners, *actors[::-1][: pending["CPU"]])
+    refused = status.autoscaling_state.infeasible_resource_requests
+    at_its_limit = bool(unplaced and refused and plan.hardware.autoscaling)
     return Room(dataclasses.replace(plan.hardware, cores=cores), unplaced, at_its_limit)
 
 
@@ -102,10 +105,6 @@ def _autoscales() -> bool:
             return any(kind != f"node_{node}" for node, kind in types.items())
         time.sleep(0.1)
     return False
-
-
-def _requests_beyond_the_limit() -> bool:
-    return bool(_status().autoscaling_state.infeasible_resource_requests)
 
 
 def _status() -> Any:

@@ -87,9 +87,6 @@ def private(dashboard: bool = True, gpus: int = 0) -> Iterator[Session]:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: stay on loopback
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         }
-        wished = os.getenv("RAY_TMPDIR") or os.getenv("TMPDIR", "")
-        if len(os.fsencode(wished)) > _MAX_TMPDIR_BYTES:
-            settings["RAY_TMPDIR"] = str(scratch.ROOT)
         with mock.patch.dict(os.environ, settings):
             import ray
             from ray._private import ray_constants
@@ -133,10 +130,17 @@ def _token_settings(home: Path) -> dict[str, str]:
 
 
 def _head_settings(home: Path) -> dict[str, str]:
+    """Each role gets the real HOME and TMPDIR back before any of the user's code runs."""
     # Without this file in its HOME, Ray asks the clouds' metadata services where it is running.
-    # Each role gets the real HOME back before any of the user's code runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    return ONE_THREAD | {
+    too_long = [
+        name
+        for name in ("TMPDIR", "RAY_TMPDIR")
+        if len(os.fsencode(os.getenv(name, ""))) > _MAX_TMPDIR_BYTES
+    ]
+    return {
+        **ONE_THREAD,
+        **dict.fromkeys(too_long, str(scratch.ROOT)),
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",

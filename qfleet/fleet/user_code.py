@@ -4,6 +4,7 @@ import importlib.abc
 import importlib.util
 import os
 import sys
+import tempfile
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -26,7 +27,7 @@ class UserCode:
     settings: bytes
     sources: dict[str, tuple[str, bytes]]  # module -> its file and text
     search_path: list[str]
-    home: str | None
+    folders: dict[str, str]  # the variables that a private Ray has changed
 
     @staticmethod
     def pack(config: Config) -> "UserCode":
@@ -43,13 +44,14 @@ class UserCode:
             if own and (file := Path(str(module.__file__))).is_file():
                 sources[name] = (str(file), file.read_bytes())
         search_path = [str(Path(folder).absolute()) for folder in sys.path]
-        return UserCode(settings, sources, search_path, os.environ.get("HOME"))
+        folders = {name: os.environ[name] for name in ("HOME", "TMPDIR") if name in os.environ}
+        return UserCode(settings, sources, search_path, folders)
 
     def unpack(self, on_drivers_node: bool) -> Config:
         if on_drivers_node:
             sys.path += [folder for folder in self.search_path if folder not in sys.path]
-            if self.home:
-                os.environ["HOME"] = self.home
+            os.environ.update(self.folders)
+            tempfile.tempdir = None  # it has cached Ray's
         sys.meta_path.append(_Shipped(self.sources))  # last, so installed code comes first
         return Config(**cloudpickle.loads(self.settings))
 

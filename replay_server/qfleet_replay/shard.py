@@ -43,6 +43,7 @@ class Shard:
         self.table = Table(math.ceil(config.capacity / config.shards), alpha, rng)
         self._journal = Journal(folder, self.table, spec) if folder else None
         self._warnings = self._journal.damage if self._journal else []
+        self._restored = len(self.table.store)
         self._saved_at = time.monotonic()
         self._epoch = secrets.randbits(62)
         self._inserts_before = inserts
@@ -142,6 +143,7 @@ class Shard:
 
     def report(self) -> Report:
         gauges = {"replay_size": float(len(self.table.store)), "replay_bytes": self.table.nbytes}
+        gauges["restored"] = self._restored
         warnings, self._warnings = self._warnings, []
         return Report(dict(self._counters), gauges, warnings, self._closed)
 
