@@ -5,6 +5,7 @@ import time
 from statistics import geometric_mean
 
 import numpy as np
+import psutil
 import torch
 
 from benchmarks import rig
@@ -20,6 +21,8 @@ from qfleet_replay.writer import Writer
 GAMES = rig.GAMES[:8]
 ENVS = 16
 NEARLY_GREEDY = {"exploration": "linear", "epsilon_start": 0.01, "epsilon_final": 0.01}
+WITH_SHARD = "qfleet_with_its_shard"
+_STORING = ("sb3", "rllib")
 _TURN_STEPS = 1024
 
 
@@ -71,7 +74,12 @@ def measure(options: Options) -> dict:
     return {
         "games": rates,
         "steps_per_cpu_second": means,
-        "qfleet_over": {name: means["qfleet"] / means[name] for name in means if name != "qfleet"},
+        # Those that store nothing are set against the actor alone.
+        "qfleet_over": {
+            name: means[WITH_SHARD if name in _STORING else "qfleet"] / mean
+            for name, mean in means.items()
+            if not name.startswith("qfleet")
+        },
     }
 
 
@@ -83,14 +91,18 @@ def _time_game(game: str, options: Options) -> dict[str, float]:
         actor.play()
         actor.play()
         steps, seconds = dict.fromkeys(players, 0), dict.fromkeys(players, 0.0)
+        shard = psutil.Process(servers[0].pid)
+        shard_seconds = -sum(shard.cpu_times()[:2])
         while sum(seconds.values()) < options.seconds:
             # In turns, so that a noisy machine slows both. Two of the actor's hold one weight load.
             for name, play in players.items():
                 started = time.process_time()
                 steps[name] += play() + play()
                 seconds[name] += time.process_time() - started
+        shard_seconds += sum(shard.cpu_times()[:2])
         actor.close()
     rates = {name: steps[name] / seconds[name] for name in players}
+    rates[WITH_SHARD] = steps["qfleet"] / (seconds["qfleet"] + shard_seconds)
     for peer in ("sb3", "rllib", "envpool"):
         if figures := options.peer(peer, "actor", game=game):
             rates[peer] = figures["steps_per_cpu_second"]

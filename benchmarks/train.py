@@ -1,6 +1,7 @@
-"""Whole training runs on Ray, with every process counted: steps for each CPU second."""
+"""Whole training runs on Ray, with every process counted: steps for each CPU second.
 
-import torch
+The peers are compared with the run that is in fp32 throughout, as they are.
+"""
 
 from benchmarks.options import Options
 from benchmarks.training import steady_rates, training
@@ -12,25 +13,20 @@ _NEARLY_GREEDY = ("epsilon_start=0.1", "epsilon_final=0.1")  # as the peers play
 
 def measure(options: Options) -> dict:
     seconds = 6 * options.seconds  # long enough to hold checkpoints and many segments
-    precisions = ["fp32", *["bf16"] * torch.cpu._is_avx512_bf16_supported()]
+    nature = (*_NATURE, *_NEARLY_GREEDY)
     atari = {
-        f"qfleet_{precision}": _rate(
-            8, seconds, *_NATURE, *_NEARLY_GREEDY, f"precision={precision}"
-        )
-        for precision in precisions
+        "qfleet": _rate(8, seconds, *nature, "precision=fp32", "actor_precision=fp32"),
+        "qfleet_in_its_default_precisions": _rate(8, seconds, *nature),
     }
-    cartpole = {
-        "qfleet_fp32": _rate(64, seconds / 2, "CartPole-v1", "--preset", "cartpole", *_ALONE)
-    }
+    cartpole = {"qfleet": _rate(64, seconds / 2, "CartPole-v1", "--preset", "cartpole", *_ALONE)}
     for rates, peer, task, work in (
         (atari, "sb3", "train_atari", {"game": "pong"}),
         (atari, "rllib", "train_atari", {"game": "pong"}),
         (cartpole, "sb3", "train_cartpole", {}),
     ):
         if figures := options.peer(peer, task, seconds=seconds / 2, **work):
-            ours = {name: rate for name, rate in rates.items() if name[7:] in precisions}
             rates[peer] = figures["steps_per_cpu_second"]
-            rates |= {f"{name}_over_{peer}": rate / rates[peer] for name, rate in ours.items()}
+            rates[f"qfleet_over_{peer}"] = rates["qfleet"] / rates[peer]
     return {"nature_on_pong": atari, "cartpole": cartpole}
 
 

@@ -1,4 +1,4 @@
-"""RLlib's DQN: collecting Atari, and training on it with double Q, duelling and priorities."""
+"""RLlib's DQN: collecting Atari, and training on it as the `nature` preset does."""
 
 from typing import Any
 
@@ -34,20 +34,15 @@ def actor(game: str, seconds: float, envs: int = 16) -> Figures:
 def train_atari(game: str, seconds: float, envs: int = 8) -> Figures:
     config = _config(game, envs, fragment=4).training(
         epsilon=0.1,
-        double_q=True,
-        dueling=True,
+        double_q=False,
+        dueling=False,
         train_batch_size_per_learner=32,
         training_intensity=8,  # samples an insert
         lr=2.5e-4,
         grad_clip=None,
         target_network_update_freq=40_000,  # in steps, so 10,000 updates
         num_steps_sampled_before_learning_starts=1000,
-        replay_buffer_config={
-            "type": "PrioritizedEpisodeReplayBuffer",
-            "capacity": 20_000,
-            "alpha": 0.6,
-            "beta": 0.4,
-        },
+        replay_buffer_config={"type": "EpisodeReplayBuffer", "capacity": 20_000},
     )
     return _time(config, seconds, warm_up_steps=1000)
 
