@@ -99,7 +99,8 @@ class Graph:
     def capture(self):
         for stream in self._gpu.streams:  # torch synchronises the device first
             self._gpu.host.wait_stream(stream)
-        with mock.patch.object(self._gpu, "graph", self), torch.random.fork_rng([]), _NoHostData():
+        no_host_data = _NoHostData(self._writes)
+        with mock.patch.object(self._gpu, "graph", self), torch.random.fork_rng([]), no_host_data:
             yield
         with _disable_current_modes():  # a real capture computes nothing
             for storage in self._writes:
@@ -178,11 +179,18 @@ class _Gpu(TorchDispatchMode):
 class _NoHostData(TorchFunctionMode):
     """What moves data between the host and a GPU, but launches no kernel on a CPU."""
 
+    def __init__(self, on_the_gpu):
+        super().__init__()
+        self._on_the_gpu = on_the_gpu
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         on_the_host = function in _device_constructors() and kwargs.get("device") is None
-        # A `torch.device` is some tensor's own, as in torch's clipping. That moves nothing.
-        to_a_device = any(isinstance(v, str) for v in (*args, *kwargs.values()))
+        given = (*args, *kwargs.values())
+        to_a_device = any(isinstance(value, str | torch.device) for value in given)
+        if function is Tensor.to and isinstance(args[-1], torch.device):
+            # torch's clipping sends the graph's own results to the device that they are on.
+            to_a_device = args[0].untyped_storage() not in self._on_the_gpu
         moves = function in (Tensor.cpu, Tensor.tolist) or (function is Tensor.to and to_a_device)
         if on_the_host or moves:
             raise NotCapturable(f"{function.__name__} needs the host")
