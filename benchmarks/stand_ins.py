@@ -1,6 +1,6 @@
 """A run with 2,000 stand-ins for its actors. Its driver, shards, learner and sockets are real.
 
-A stand-in has an actor's links, credit and reports, but sends one recorded segment over and over.
+A stand-in has an actor's links, credit and reports, but sends the same segment over and over.
 """
 
 import contextlib

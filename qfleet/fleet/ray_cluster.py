@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import time
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -40,21 +39,23 @@ def cluster_hardware(device: str) -> Hardware:
 
 def room(plan: Plan, waiting: list[Launch], deferred: list[Launch]) -> Room:
     """`waiting` roles have been asked of Ray. The `deferred` wait for a node to be sent to."""
-    cores = int(ray.cluster_resources().get("CPU", 0))
+    resources = ray.cluster_resources()
+    cores = int(resources.get("CPU", 0))
     status = _status() if waiting else GetClusterStatusReply()
-    # A role that Ray has found room for is merely starting.
-    pending: Counter[str] = Counter()
-    for shape in status.cluster_resource_state.pending_resource_requests:
-        pending.update(
-            {name: shape.count for name, n in shape.request.resources_bundle.items() if n}
-        )
+    # A role that Ray has found room for is merely starting. Ray lists the rest a moment later.
     actors = [launch for launch in waiting if launch.kind == "actor"]
-    lacks_gpu = plan.config.device == "cuda" and pending["GPU"]
+    lacking_cpus = max(_pending(status, "CPU"), len(actors) - cores)
+    lacks_gpu = plan.config.device == "cuda" and (_pending(status, "GPU") or "GPU" not in resources)
     learners = [x for x in (*(waiting if lacks_gpu else ()), *deferred) if x.kind == "learner"]
-    unplaced = (*learners, *actors[::-1][: pending["CPU"]])
+    unplaced = (*learners, *actors[::-1][:lacking_cpus])
     refused = status.autoscaling_state.infeasible_resource_requests
     at_its_limit = bool(unplaced and refused and plan.hardware.autoscaling)
     return Room(dataclasses.replace(plan.hardware, cores=cores), unplaced, at_its_limit)
+
+
+def _pending(status: Any, resource: str) -> int:
+    shapes = status.cluster_resource_state.pending_resource_requests
+    return sum(shape.count for shape in shapes if shape.request.resources_bundle.get(resource))
 
 
 def cpus_by_node() -> dict[str, float]:

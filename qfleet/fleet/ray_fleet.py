@@ -4,18 +4,18 @@ import contextlib
 import hashlib
 import secrets
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from qfleet.fleet import control, journal_transfer, ray_cluster, scratch
 from qfleet.fleet.base import Launch, Lost, News, Room, Started
 from qfleet.fleet.broadcast import Origin
+from qfleet.fleet.placement import Placement
 from qfleet.fleet.ray_host import HOSTS, RunContext, scratch_name
 from qfleet.fleet.ray_session import ONE_THREAD, Session
 from qfleet.fleet.user_code import UserCode
@@ -61,8 +61,7 @@ class RayFleet:
             RunContext(user_code, plan.spec, server.address, keys, token, self._journals)
         )
         self._hosted: dict[str, _Hosted] = {}
-        self._roles_on: Counter[str] = Counter()  # by node
-        self._last_node: dict[str, str] = {}
+        self._placement = Placement(plan.config.device, session.private)
         self._deferred: dict[str, Launch] = {}  # until there is a node for the learner
         self._placed_at = 0.0
         self._returned: deque[tuple[_Hosted, Future]] = deque()  # filled by Ray's thread
@@ -70,7 +69,7 @@ class RayFleet:
         self._launches = 0
 
     def start(self, launch: Launch) -> None:
-        if (options := self._placement(launch)) is None:
+        if (options := self._placement.options(launch)) is None:
             self._deferred[launch.name] = launch
             return
         if not self._private:
@@ -84,22 +83,6 @@ class RayFleet:
         handle = host.remote(launch.name, label, self._launches)
         self._hosted[launch.name] = _Hosted(launch, handle, namespace)
         self._call(self._hosted[launch.name], handle.node.remote())
-
-    def _placement(self, launch: Launch) -> dict[str, Any] | None:
-        """Ray's options, or None while the role has no node to go to."""
-        if launch.kind == "learner" and self._plan.config.device == "cuda":
-            return {"num_cpus": 0, "num_gpus": 1}
-        if self._private or launch.kind == "actor":
-            return {"num_cpus": int(not self._private)}
-        # A shard goes back to its journal. The rest stay together, so that other nodes can go.
-        cpus = ray_cluster.cpus_by_node()
-        wishes = [launch.name] * (launch.kind == "shard") + ["learner"]
-        node = next((n for n in map(self._last_node.get, wishes) if n in cpus), None)
-        if not node and launch.kind == "learner":
-            node = ray_cluster.node_for_a_cpu_learner(cpus)
-        # Not soft: Ray ignores that wish for an actor that reserves nothing.
-        there = node and NodeAffinitySchedulingStrategy(node, soft=False)
-        return {"num_cpus": 0, "scheduling_strategy": there} if there else None
 
     def exchange(self, directive_for: Callable[[str], Directive]) -> list[News]:
         origin, interval = self._origin(), control.report_interval(len(self._hosted))
@@ -129,7 +112,7 @@ class RayFleet:
     def _origin(self) -> Origin | None:
         learner = self._hosted.get("learner")
         if learner and learner.started and learner.node:
-            return Origin(learner.namespace, learner.node, len(+self._roles_on))
+            return Origin(learner.namespace, learner.node, self._placement.nodes_in_use)
         return None
 
     def _call(self, hosted: _Hosted, call: Any) -> None:
@@ -153,8 +136,8 @@ class RayFleet:
 
     def _begin(self, hosted: _Hosted, node: str) -> None:
         launch = hosted.launch
-        hosted.node = self._last_node[launch.name] = node
-        self._roles_on[node] += 1
+        hosted.node = node
+        self._placement.arrive(launch.name, node)
         if launch.folder and node != self._home:
             journal_transfer.send(hosted.handle, launch.folder, self._journals / launch.name)
         hosted.line = self._links.open(launch.name)
@@ -178,17 +161,7 @@ class RayFleet:
         return ray_cluster.room(self._plan, waiting, list(self._deferred.values()))
 
     def best_placed(self, actors: list[str]) -> list[str]:
-        needed = {hosted.node for hosted in self._hosted.values() if hosted.launch.kind != "actor"}
-
-        def dispensability(name: str) -> tuple:
-            node = self._hosted[name].node
-            return (
-                (True,)
-                if node is None
-                else (False, node not in needed, -self._roles_on[node], node)
-            )
-
-        return sorted(actors, key=dispensability)
+        return self._placement.best_first(actors)
 
     def drop(self, name: str, reason: str, failed: bool = False) -> None:
         if self._deferred.pop(name, None):
@@ -198,7 +171,7 @@ class RayFleet:
         if hosted.node is None:
             ray.kill(hosted.handle)  # which withdraws its request
             return
-        self._roles_on[hosted.node] -= 1
+        self._placement.leave(name)
         hosted.handle.close.remote(_CLOSE_SECONDS[failed])
         hosted.handle.exit.remote(reason, failed)
         self._leaving.append((time.monotonic() + _CLOSE_SECONDS[failed] + 2, hosted.handle))

@@ -2,7 +2,7 @@
 
 `NAME.segments` is a run of entries, each an Insert message behind its two lengths and a CRC-32.
 `NAME.priorities` holds recent priorities, as float32, and their CRC-32. NAME is a number that
-sorts by age. A chunk needs no other, so chunks can be dealt out to any number of shards.
+sorts by age. A chunk needs no other, so chunks can be shared between any number of shards.
 """
 
 import os

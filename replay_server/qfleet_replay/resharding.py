@@ -51,7 +51,7 @@ def reshard(root: Path, folders: list[Path], capacity: int) -> None:
             and spread <= share * _UNEVEN
         ):
             return
-        _prepare(root, lengths, _deal(_newest(lengths, kept), folders, sum(kept.values())))
+        _prepare(root, lengths, _assign(_newest(lengths, kept), folders, sum(kept.values())))
         _carry_out(root)
 
 
@@ -83,29 +83,29 @@ def _newest(lengths: dict[Path, int], kept: dict[Path, int]) -> Iterator[_Piece]
             yield _Piece(chunk, length - count, length)
 
 
-def _deal(pieces: Iterator[_Piece], folders: list[Path], total: int) -> list[tuple[_Piece, Path]]:
+def _assign(pieces: Iterator[_Piece], folders: list[Path], total: int) -> list[tuple[_Piece, Path]]:
     """Each goes where most room is left, so that every shard gets old and new transitions."""
     room = {folder: (total + i) // len(folders) for i, folder in enumerate(folders)}
-    dealt = []
+    assigned = []
     for chunk, first, stop in pieces:
         while True:
             folder = max(folders, key=room.__getitem__)
             count = min(stop - first, room[folder])
-            dealt.append((_Piece(chunk, stop - count, stop), folder))
+            assigned.append((_Piece(chunk, stop - count, stop), folder))
             room[folder] -= count
             stop -= count
             if stop == first:
                 break
-    return dealt
+    return assigned
 
 
-def _prepare(root: Path, lengths: dict[Path, int], dealt: list[tuple[_Piece, Path]]) -> None:
+def _prepare(root: Path, lengths: dict[Path, int], assigned: list[tuple[_Piece, Path]]) -> None:
     staging = root / _STAGING
     staging.mkdir()
     # With new names only, a plan that is carried out twice cannot take one file for another.
     taken = {int(chunk.stem) for chunk in lengths}
     renames = []
-    for (chunk, first, stop), folder in reversed(dealt):
+    for (chunk, first, stop), folder in reversed(assigned):
         stamp = next(n for n in itertools.count(int(chunk.stem)) if n not in taken)
         taken.add(stamp)
         source, target = chunk, chunks.chunk_path(folder, stamp)
