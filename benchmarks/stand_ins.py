@@ -5,7 +5,6 @@ A stand-in has an actor's links, credit and reports, but sends the same segment 
 
 import contextlib
 import os
-import resource
 import tempfile
 import time
 from collections.abc import Callable, Collection
@@ -146,8 +145,7 @@ class _StandIn:
 
 
 def _host(pipe: Connection, driver: sockets.Address, segment: Transitions) -> None:
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    sockets.allow_many_sockets()
     everyone: list[_StandIn] = []
     with contextlib.suppress(EOFError):  # the driver has ended
         while True:

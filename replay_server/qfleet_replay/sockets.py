@@ -41,14 +41,19 @@ class Keys:
         return secrets.compare_digest(key, self.client[0])
 
 
+def allow_many_sockets() -> None:
+    """Each client takes a file descriptor, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 16 * MAX_ACTORS)), hard))
+
+
 class Server:
     """A ROUTER that listens in `folder`, and also on `host` for clients that have the keys."""
 
     def __init__(
         self, folder: Path, node: str, host: str | None, keys: Keys | None, max_bytes: int = -1
     ) -> None:
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each client is one
+        allow_many_sockets()
         self._context = zmq.Context()
         self.socket = _socket(self._context, zmq.ROUTER)
         self.socket.router_handover = True
