@@ -1,6 +1,7 @@
 """Every preset and kind of environment, and the commands that use a run: where is the worst gap?"""
 
 import functools
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -79,10 +80,17 @@ def _uses(folder: Path) -> dict[str, float]:
         "report": functools.partial(write_report, [run], folder / "report.html"),
         "export": functools.partial(write_onnx, policy, folder / "policy.onnx"),
     }
-    policy.act(observation)
-    figures = {f"{name}_ms": 1000 * _timed(use)[1] for name, use in uses.items()}
+    figures = {f"{name}_ms": 1000 * _median_seconds(use) for name, use in uses.items()}
     result, seconds = _timed(functools.partial(policy.evaluate, 20, 0.05, 0))
     return figures | {"evaluation_steps_per_second": result.steps / seconds}
+
+
+def _median_seconds(work: Callable[[], Any]) -> float:
+    """Quick work is repeated for a second, because one call says little."""
+    seconds: list[float] = []
+    while sum(seconds) < 1:
+        seconds.append(_timed(work)[1])
+    return statistics.median(seconds)
 
 
 def _timed(work: Callable[[], Any]) -> tuple[Any, float]:
