@@ -89,12 +89,22 @@ class Live:
     def ended(self):
         """The exit status, once nothing is left running."""
         code = self.process.wait(PATIENCE)
-        wait_for(lambda: not self.processes(), "the run's processes to end")
+        # After a kill, Ray's own agents take a minute to notice.
+        wait_for(
+            lambda: all(code < 0 and _is_agent(process) for process in self.processes()),
+            "the run's processes to end",
+        )
         return code
 
 
 def role_in(status, name):
     return next(role for role in status["roles"] if role["name"] == name)
+
+
+def _is_agent(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return "Agent" in "".join(process.cmdline()[:1])
+    return False
 
 
 def _runs(process):
