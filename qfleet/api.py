@@ -19,6 +19,7 @@ from qfleet.fleet import ray_session
 from qfleet.planning import hardware, rules, stored_config
 from qfleet.planning.plan import Plan, make_plan
 from qfleet.run import Run
+from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically
 from qfleet_core.settings import config_file
@@ -77,16 +78,14 @@ def resume(
         _require_budget_left(config, past.status, new_budget)
         inherited = stored.keys() - settings.keys()
         try:
-            plan, cluster = stack.enter_context(_planned(config, inherited))
+            plan, cluster = stack.enter_context(_planned(config, inherited, run.spec()))
         except ray_session.NoCluster as error:
             if "address" in settings:
                 raise
             note = f"{str(error).splitlines()[0].rstrip('.')}. The run goes on on this machine."
             past = dataclasses.replace(past, warnings=(*past.warnings, note))
             here = config.replace(**_OFF_THE_CLUSTER | settings)
-            plan, cluster = stack.enter_context(_planned(here, inherited))
-        if plan.spec != run.spec():
-            raise QfleetError(f"The environment has changed from {run.spec()} to {plan.spec}.")
+            plan, cluster = stack.enter_context(_planned(here, inherited, run.spec()))
         _write_config(run, plan.stored)
         Driver(plan, run, cluster, started, callback, progress).drive(past)
     return run
@@ -116,16 +115,16 @@ def _layered(target: Target, settings: dict[str, Any]) -> tuple[Config, set[str]
 
 @contextlib.contextmanager
 def _planned(
-    config: Config, inherited: set[str]
+    config: Config, inherited: set[str], spec: Spec | None = None
 ) -> Iterator[tuple[Plan, ray_session.Session | None]]:
     if config.in_process or not ray_session.has_cluster(config.address):
         here = hardware.this_machine(config.device, config.in_process)
-        yield make_plan(config, here, inherited), None
+        yield make_plan(config, here, inherited, spec), None
     else:
         with ray_session.joined(config.address) as cluster:
             from qfleet.fleet.ray_cluster import cluster_hardware
 
-            yield make_plan(config, cluster_hardware(config.device), inherited), cluster
+            yield make_plan(config, cluster_hardware(config.device), inherited, spec), cluster
 
 
 def _new_folder(config: Config) -> Path:

@@ -204,6 +204,8 @@ def _eval(options: argparse.Namespace) -> None:
         destination.require_destination(Path(options.video), *encoder.SUFFIXES)
     import torch
 
+    from qfleet_actors.envs.catalog import find_game
+
     torch.set_num_threads(1)  # the batches are too small to share out
     policy = _policy(options)
     config = policy.evaluation_config(options.episodes, options.epsilon, options.seed)
@@ -213,10 +215,11 @@ def _eval(options: argparse.Namespace) -> None:
         "std": statistics.pstdev(result.scores),
         "scores": result.scores,
         "capped": result.capped,
+        "info": result.info,
         "updates": policy.updates,
         "epsilon": config.eval_epsilon,
         "max_steps": config.eval_max_steps,
-        "protocol": config.protocol if policy.spec.kind == "atari" else None,
+        "protocol": config.protocol if find_game(config.env) else None,
     }
     print(json.dumps(facts) if options.json else "\n".join(status_view.evaluation(facts)))
     if options.video:

@@ -1,32 +1,39 @@
 """A trained policy, for use with no Ray."""
 
+import contextlib
 import os
+import secrets
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 
 from qfleet.checkpoints import Checkpoints
 from qfleet.planning import stored_config
 from qfleet.planning.plan import load_code
 from qfleet.run import Run
+from qfleet_actors.envs import actions
 from qfleet_actors.envs.batch import EnvBatch
-from qfleet_actors.envs.catalog import make_env
-from qfleet_actors.envs.gym import GymEnv, as_frame
-from qfleet_actors.evaluator import MAX_ENVS, play
+from qfleet_actors.envs.catalog import make_gymnasium_env
+from qfleet_actors.envs.observations import FrameReader
+from qfleet_actors.eval_schedule import eval_envs
+from qfleet_actors.evaluator import play
 from qfleet_actors.scores import Scores
 from qfleet_core.agent.network import QNetwork
+from qfleet_core.data.spec import Spec
+from qfleet_core.errors import QfleetError
+from qfleet_core.roles import seeded_globals
 from qfleet_core.settings.config import Code, Config
 
 
 class Policy:
     def __init__(self, network: QNetwork, updates: int, settings: dict[str, Any]) -> None:
         self.network = network
-        self.spec = network.input.spec
+        self.spec = network.spec
+        self._actions = self.spec.action_table()
         self.updates = updates
         self.settings = settings
 
@@ -35,20 +42,45 @@ class Policy:
         """The run's settings, with all that it takes to make its environment."""
         return stored_config.restore(self.settings, needed=("env", "env_args"))
 
-    def q_values(self, observation: Any) -> np.ndarray:
-        """One value for each action, for one observation as the environment gives it."""
-        if self.spec.flattened:
-            observation = spaces.flatten(self._observation_space, observation)
-        return self.batch_q_values(as_frame(observation, self.spec)[None])[0]
+    def q_values(self, observation: Any, mask: Any = None) -> np.ndarray:
+        """One value for each action, which is -inf for an illegal one.
 
-    def act(self, observation: Any) -> int:
-        """The greedy action, as the environment takes it."""
-        return int(self.q_values(observation).argmax()) + self.spec.first_action
+        The observation is as the environment gives it. With `frame_stack` it is that many of
+        them, oldest first.
+        """
+        spec = self.spec
+        if spec.stack > 1 and (isinstance(observation, Mapping) or len(observation) != spec.stack):
+            raise QfleetError(
+                f"This policy takes the last {spec.stack} observations, oldest first."
+            )
+        stack = observation if spec.stack > 1 else [observation]
+        legal = self._legal(stack[-1], mask)
+        frames = np.array([self._reader.frame(each, legal) for each in stack])
+        q_values = self.batch_q_values(frames.reshape(1, *spec.shape))[0]
+        return q_values if legal is None else np.where(legal, q_values, -np.inf)
+
+    def act(self, observation: Any, mask: Any = None) -> Any:
+        """The best legal action, as the environment takes it."""
+        action = self._actions[self.q_values(observation, mask).argmax()]
+        return action.copy() if self.spec.factors else int(action)
+
+    def _legal(self, observation: Any, mask: Any) -> np.ndarray | None:
+        place = self.spec.mask
+        mask = actions.mask_in(observation) if mask is None and place == "observation" else mask
+        if mask is None and place:
+            raise QfleetError(
+                "This policy was trained with an action mask, and needs one: "
+                f"policy.act(observation, mask={actions.PLACES[place]})."
+            )
+        legal = None if mask is None else actions.legal_actions(mask, self.spec)
+        if legal is not None and not legal.any():
+            raise QfleetError("The action mask allows no action.")
+        return legal
 
     def batch_q_values(self, observations: np.ndarray) -> np.ndarray:
         """[batch, *spec.shape] -> [batch, actions]."""
         with torch.inference_mode():
-            batch = torch.as_tensor(observations, device=self.network.input.scale.device)
+            batch = torch.as_tensor(observations, device=self.network.head.weight.device)
             return self.network(batch).cpu().numpy()
 
     def evaluate(
@@ -57,10 +89,9 @@ class Policy:
         """Play whole episodes. What you leave out is as in the run's own evaluations."""
         config = self.evaluation_config(episodes, epsilon, seed)
         rng, result = np.random.default_rng(config.seed), Scores()
-        envs = EnvBatch(config, min(config.eval_episodes, MAX_ENVS), rng)
-        for _ in play(envs, self.batch_q_values, config, rng, result):
-            pass
-        envs.close()
+        with playing(config, self.spec, eval_envs(config), rng) as envs:
+            for _ in play(envs, self.batch_q_values, config, rng, result):
+                pass
         return result
 
     def evaluation_config(
@@ -70,11 +101,21 @@ class Policy:
         return self.config.replace(seed=seed, **{k: v for k, v in changes.items() if v is not None})
 
     @cached_property
-    def _observation_space(self) -> spaces.Space:
-        env = make_env(self.config, seed=0)
-        assert isinstance(env, GymEnv)
-        env.close()
-        return env.env.observation_space
+    def _reader(self) -> FrameReader:
+        if not any(part.flattened for part in self.spec.parts):
+            return FrameReader(self.spec, None)
+        with contextlib.closing(make_gymnasium_env(self.config, index=0)) as env:
+            return FrameReader(self.spec, env.observation_space)
+
+
+@contextlib.contextmanager
+def playing(
+    config: Config, spec: Spec, indices: range, rng: np.random.Generator
+) -> Iterator[EnvBatch]:
+    """Environments for use in the user's process, which repeat from `config`'s seed."""
+    seed = secrets.randbits(32) if config.seed is None else config.seed
+    with seeded_globals(seed), contextlib.closing(EnvBatch(config, spec, indices, rng)) as envs:
+        yield envs
 
 
 def load_policy(

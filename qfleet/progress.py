@@ -45,8 +45,8 @@ class Progress:
             self._line_at = time.monotonic()
             self._say(status_view.one_line(status))
         if ended and status["state"] != "failed":  # an exception tells that
-            self._say(status["reason"])
-        elif status["ending"] and "final weights" in status["advice"] and not self._told_final:
+            self._say("\n".join([*status["symptoms"], status["reason"]]))
+        elif status["evaluating_final_weights"] and not self._told_final:
             self._told_final = True
             self._say("Training has ended. Evaluating the final weights, which Ctrl-C skips.")
 

@@ -48,8 +48,7 @@ class Run:
     def spec(self) -> "Spec":
         from qfleet_core.data.spec import Spec
 
-        saved = self.about()["spec"]
-        return Spec(**saved | {"shape": tuple(saved["shape"])})
+        return Spec.from_json(self.about()["spec"])
 
     def settings(self) -> dict[str, Any]:
         from qfleet_core.settings import config_file

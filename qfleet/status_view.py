@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 _UNITS = {"actor": "steps", "shard": "samples", "learner": "updates", "evaluator": "steps"}
 _MAX_ACTORS_LISTED = 12
+_MAX_INFO_LISTED = 8
 
 
 def clock(seconds: float) -> str:
@@ -45,6 +46,14 @@ def _older_weights(status: dict[str, Any]) -> str:
 def _scores(status: dict[str, Any]) -> str:
     train, evaluated = (figure(status[key]) for key in ("train_score", "eval_score"))
     return f"{train} in training, {evaluated} in evaluation{_older_weights(status)}"
+
+
+def _info(info: dict[str, float]) -> str:
+    """The names are the environment's, and may hold anything."""
+    return ", ".join(
+        f"{name if name.isprintable() else ascii(name)} {figure(value)}"
+        for name, value in info.items()
+    )
 
 
 def _bottleneck(status: dict[str, Any]) -> str:
@@ -102,6 +111,11 @@ def summary(status: dict[str, Any]) -> list[str]:
         f"{figure(s['samples_per_insert'])} samples an insert",
         "bottleneck": _bottleneck(s),
     }
+    if info := s.get("eval_info") or s.get("train_info"):
+        rows["info"] = _info(dict(list(info.items())[:_MAX_INFO_LISTED]))
+        rows["info"] += " in evaluation" if s.get("eval_info") else " in training"
+    if s.get("symptoms"):
+        rows["warning"] = " ".join(s["symptoms"])
     if waiting := _waiting(s):
         rows["waiting"] = waiting
     if s["dashboard_url"] and s["state"] in LIVE:
@@ -148,6 +162,8 @@ def evaluation(facts: dict[str, Any]) -> list[str]:
         f"from {figure(min(scores))} to {figure(max(scores))}).",
         f"Weights of update {facts['updates']:,}, epsilon {facts['epsilon']:g}{protocol}.",
     ]
+    if facts["info"]:
+        lines.append(f"Means of info: {_info(facts['info'])}.")
     if facts["capped"]:
         lines.append(f"{facts['capped']} were cut off at the cap of {facts['max_steps']:,} steps.")
     return lines

@@ -11,6 +11,19 @@ _MIN_GAP_STEPS = 2000
 _STALE = 10  # an evaluation is given up when the run has grown this many times as long
 _REACH = 0.2  # a share of `until_score`
 _LATEST_EPISODES = 6
+_MAX_ENVS = 10
+
+
+def eval_envs(config: Config) -> range:
+    """The indices of an evaluation's environments."""
+    return range(1 if config.one_env else min(config.eval_episodes, _MAX_ENVS))
+
+
+def actor_envs(config: Config, actor: int) -> range:
+    """Those of an actor's, which follow them."""
+    first = len(eval_envs(config)) if config.eval_share and not config.one_env else 0
+    first += actor * config.envs_per_actor
+    return range(first, first + config.envs_per_actor)
 
 
 def share_until_a_score(atari: bool, epsilon_final: float) -> float:

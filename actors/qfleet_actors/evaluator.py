@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from qfleet_actors import exploration
-from qfleet_actors.envs.batch import EnvBatch, require_finite
-from qfleet_actors.eval_schedule import EvalSchedule
+from qfleet_actors.envs.base import Outcome
+from qfleet_actors.envs.batch import EnvBatch
+from qfleet_actors.envs.observations import require_finite
+from qfleet_actors.eval_schedule import EvalSchedule, eval_envs
 from qfleet_actors.inference import Inference
 from qfleet_actors.scores import Evaluation, Scores
 from qfleet_core.agent.network import QNetwork
+from qfleet_core.data.spec import Spec
 from qfleet_core.roles import Directive, Report, Weights, WeightSource
 from qfleet_core.settings.config import Config
-
-MAX_ENVS = 10
 
 
 def play(
@@ -28,12 +29,12 @@ def play(
 
     Every episode that starts is played out, so short ones are not favoured.
     """
-    lengths = dict.fromkeys(range(min(config.eval_episodes, len(envs.envs))), 0)
-    unstarted = config.eval_episodes - len(lengths)
-    for i in lengths:
+    playing = list(range(min(config.eval_episodes, len(envs))))
+    unstarted = config.eval_episodes - len(playing)
+    for i in playing:
         envs.reset(i)
-    while lengths:
-        playing = list(lengths)
+    list(envs.results())
+    while playing:
         observations = envs.observations[playing]
         require_finite(observations)
         q = q_values(observations)
@@ -41,27 +42,33 @@ def play(
         actions = exploration.choose(q, [config.eval_epsilon] * len(q), rng)
         result.steps += len(playing)
         for i, action in zip(playing, actions, strict=True):
-            over = envs.step(i, action).over
-            lengths[i] += 1
-            if over or lengths[i] >= config.eval_max_steps:
-                result.scores.append(envs.scores[i])
-                result.capped += not over
-                del lengths[i]
+            envs.step(i, action)
+        for i, outcome in envs.results():
+            episode = envs.episodes[i]
+            if isinstance(outcome, Outcome) and (
+                outcome.over or episode.steps >= config.eval_max_steps
+            ):
+                result.scores.append(episode.score)
+                result.infos.append(episode.info)
+                result.capped += not outcome.over
                 if unstarted:
                     unstarted -= 1
-                    lengths[i] = 0
                     envs.reset(i)
+                else:
+                    playing.remove(i)
 
 
 class Evaluator:
     """Evaluates the newest weights beside training, for a set share of the training steps."""
 
-    def __init__(self, config: Config, weights: WeightSource, rng: np.random.Generator) -> None:
+    def __init__(
+        self, config: Config, spec: Spec, weights: WeightSource, rng: np.random.Generator
+    ) -> None:
         self._config = config
         self._newest_weights = weights
         self._rng = rng
-        self._envs = EnvBatch(config, min(config.eval_episodes, MAX_ENVS), rng)
-        self._q_values = Inference(QNetwork(config, self._envs.spec).set_noise(False))
+        self._envs = EnvBatch(config, spec, eval_envs(config), rng)
+        self._q_values = Inference(QNetwork(config, spec).set_noise(False))
         self._directive = Directive()
         self._version: int | None = None  # being evaluated, or evaluated last
         self._work: Iterator[np.ndarray] | None = None

@@ -19,9 +19,11 @@ def epsilons(config: Config, actor: int, actors: int, fleet_steps: int) -> list[
 
 
 def choose(q: np.ndarray, epsilons: list[float], rng: np.random.Generator) -> list[int]:
-    """Actions for Q-values [environments, actions]."""
-    rolls = zip(q.argmax(1).tolist(), epsilons, rng.random((len(q), 2)).tolist(), strict=True)
-    return [
-        int(pick * q.shape[1]) if roll < epsilon else greedy
-        for greedy, epsilon, (roll, pick) in rolls
-    ]
+    """Actions for Q-values [environments, actions]. None is taken whose value is -inf."""
+    actions = q.argmax(1).tolist()
+    rolls = zip(epsilons, rng.random((len(q), 2)).tolist(), strict=True)
+    for i, (epsilon, (roll, pick)) in enumerate(rolls):
+        if roll < epsilon:
+            legal = (q[i] != -np.inf).nonzero()[0]
+            actions[i] = int(legal[int(pick * len(legal))])
+    return actions

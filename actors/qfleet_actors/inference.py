@@ -31,7 +31,7 @@ class CapturedInference(Inference):
 
     def __init__(self, network: QNetwork, batch_size: int) -> None:
         super().__init__(network.requires_grad_(False))
-        spec = network.input.spec
+        spec = network.spec
         self._observations = np.zeros((batch_size, *spec.shape), spec.dtype)
         self._forward = CpuGraph(functools.partial(network, torch.from_numpy(self._observations)))
 

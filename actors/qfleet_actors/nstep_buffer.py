@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qfleet_actors.envs.base import Outcome
-from qfleet_actors.envs.batch import require_finite
+from qfleet_actors.envs.observations import require_finite
 from qfleet_core.data import codec
 from qfleet_core.data.spec import Spec
 from qfleet_core.data.transitions import ROW
@@ -45,7 +45,7 @@ class NStepBuffer:
         self._frames += [frame] * self._spec.stack
 
     def add(self, action: int, outcome: Outcome, q_taken: float, q_best: float) -> None:
-        frame, _, reward, terminal, over = outcome
+        frame, _, reward, terminal, over, _ = outcome
         step = _Step(
             self._newest_stack(), action, reward, terminal, terminal or over, q_taken, q_best
         )

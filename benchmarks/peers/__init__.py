@@ -20,8 +20,10 @@ ENVIRONMENTS = SCRIPTS.parents[1] / ".peers"
 _PSUTIL = "psutil==7.2.2"  # for the meter
 _TORCH = "torch==2.13.0"
 _ATARI = ("ale-py==0.12.1", "opencv-python-headless==5.1.0.95")
+_SB3 = ("stable-baselines3==2.9.2", _TORCH, _PSUTIL)
 REQUIREMENTS: dict[str, tuple[str, ...]] = {
-    "sb3": ("stable-baselines3==2.9.2", _TORCH, *_ATARI, _PSUTIL),
+    "sb3": (*_SB3, *_ATARI),
+    "sb3_tasks": (*_SB3, "box2d==2.3.10", "minatar==1.0.15", "minigrid==3.4.0"),
     "rllib": ("ray[rllib]==2.61.0", _TORCH, *_ATARI, _PSUTIL),
     "envpool": ("envpool==1.2.5", _TORCH, _PSUTIL),
     # Reverb links against one TensorFlow release, whose wheels end at Python 3.11.

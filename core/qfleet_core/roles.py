@@ -1,7 +1,9 @@
 """How a role is driven. It is the same on Ray and in one process, so no role knows where it is."""
 
+import contextlib
+import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -49,11 +51,11 @@ class Timing(NamedTuple):
     """What a role may go by in choices that change what is learned."""
 
     clock: Callable[[], float]
-    polls_device: bool  # it may ask whether the GPU has finished, in place of waiting for that
+    polls: bool  # it may ask whether the GPU or a simulator has finished, in place of waiting
 
 
-REAL_TIME = Timing(time.monotonic, polls_device=True)
-REPEATABLE = Timing(lambda: 0.0, polls_device=False)  # so that a seed gives the same weights
+REAL_TIME = Timing(time.monotonic, polls=True)
+REPEATABLE = Timing(lambda: 0.0, polls=False)  # so that a seed gives the same weights
 
 
 class Role(Protocol):
@@ -73,3 +75,21 @@ class Role(Protocol):
 def seeds(run_seed: int | None, *path: int) -> np.random.Generator:
     """An independent random stream for each path under a run's seed."""
     return np.random.default_rng(np.random.SeedSequence(run_seed, spawn_key=path))
+
+
+def seed_globals(seed: int) -> None:
+    """Many environments draw from these generators, and not from their own."""
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+@contextlib.contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """For the user's own process, whose generators go on afterwards as if nothing had been."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    seed_globals(seed)
+    try:
+        yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)

@@ -10,6 +10,7 @@ from qfleet_core.data.spec import Spec
 from qfleet_core.roles import Directive, Report, Timing, Weights
 from qfleet_core.settings.config import Config
 from qfleet_learner.allocator import keep_freed_memory
+from qfleet_learner.calibration import Calibration
 from qfleet_learner.checkpoint import Checkpoint
 from qfleet_learner.checkpointer import Checkpointer
 from qfleet_learner.cuda_engine import CudaEngine
@@ -34,7 +35,6 @@ class Learner:
     ) -> None:
         keep_freed_memory()
         self._config = config
-        self._spec = spec
         self._reader = reader
         self._prefetcher = Prefetcher(config, spec, reader)
         self._dqn = DQN(config, spec, torch.device(config.device))
@@ -42,6 +42,7 @@ class Learner:
         self._checkpointer = Checkpointer(self._dqn, self._probe)
         if checkpoint:
             self._checkpointer.restore(checkpoint)
+        self._calibration = Calibration(self._dqn, spec)
         self._engine = _make_engine(
             self._dqn, spec, checkpoint.updates if checkpoint else 0, timing
         )
@@ -71,6 +72,7 @@ class Learner:
         draw = self._prefetcher.next(self.updates * self._config.batch_size)
         reason = None if draw else self._prefetcher.waiting_for()
         if draw:
+            self._calibration.follow(draw, self.updates)
             self._hand_back(self._engine.learn(draw, self._beta()))
             self._probe.measure()
         elif reason == "actors":
@@ -84,13 +86,7 @@ class Learner:
     def _warm_up(self) -> str | None:
         """Once the replay is warm, a first draw fits the input layer and becomes the probe."""
         if draw := self._prefetcher.first_look():
-            states = np.empty((2, len(draw), *self._spec.shape), self._spec.dtype)
-            draw.decode(self._spec, 0, *states)
-            seen = torch.from_numpy(states[0]).to(self._dqn.device)
-            self._probe.keep(seen)
-            if self._config.normalize:
-                self._dqn.online.input.fit(seen)
-                self._dqn.target.sync()
+            self._probe.keep(self._calibration.start(draw))
             return None
         if self._directive.finish and self._reader.complete and not self._prefetcher.warm:
             return self._finish()
@@ -142,4 +138,4 @@ def _make_engine(dqn: DQN, spec: Spec, updates: int, timing: Timing) -> Engine:
     if dqn.config.device == "cpu":
         return Engine(dqn, spec, updates)
     batches, threads = batches_per_draw(dqn.config, spec), dqn.config.learner_threads or 1
-    return CudaEngine(dqn, spec, updates, batches, threads, timing.polls_device)
+    return CudaEngine(dqn, spec, updates, batches, threads, timing.polls)

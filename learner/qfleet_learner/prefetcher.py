@@ -7,7 +7,7 @@ from qfleet_replay.limiter import Limiter
 from qfleet_replay.reader import Reader
 
 _MAX_DRAW_BYTES = 2**27
-_FIRST_LOOK_STATES, _FIRST_LOOK_BYTES = 512, 2**23
+_LOOK_STATES, _LOOK_BYTES = 512, 2**23
 
 
 def batches_per_draw(config: Config, spec: Spec) -> int:
@@ -16,6 +16,11 @@ def batches_per_draw(config: Config, spec: Spec) -> int:
     decoded, sent = 2 * spec.observation_bytes, (config.n_step + spec.stack) * spec.frame_bytes
     samples = min(samples, _MAX_DRAW_BYTES // max(decoded, sent))
     return max(1, min(16, samples // config.batch_size))
+
+
+def states_in_a_look(spec: Spec) -> int:
+    """How many the input layer is fitted to at a time."""
+    return min(_LOOK_STATES, max(16, _LOOK_BYTES // spec.observation_bytes))
 
 
 class Prefetcher:
@@ -28,8 +33,7 @@ class Prefetcher:
         ratio = None if config.samples_per_insert == "off" else config.samples_per_insert
         self._limiter = Limiter(ratio, config.warmup, config.batch_size)
         self._min_size = max(1, min(config.warmup, config.capacity))
-        fits = _FIRST_LOOK_BYTES // spec.observation_bytes
-        self._first_look_size = min(_FIRST_LOOK_STATES, max(16, fits))
+        self._first_look_size = states_in_a_look(spec)
 
     @property
     def warm(self) -> bool:

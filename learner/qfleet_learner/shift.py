@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qfleet_core.agent.packed import Inputs
+
 
 class RandomShift:
     """Shifts this share of each minibatch in place, each image by this chance."""
@@ -15,9 +17,10 @@ class RandomShift:
     def __init__(self, share: float, chance: Tensor) -> None:
         self._share, self._chance = share, chance
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if self._share:
-            shift_(x[: round(self._share * len(x))], self._chance)
+    def __call__(self, x: Tensor | Inputs) -> Tensor | Inputs:
+        for part in (x.parts if isinstance(x, Inputs) else [x]) if self._share else ():
+            if part.dim() == 4:
+                shift_(part[: round(self._share * len(part))], self._chance)
         return x
 
 

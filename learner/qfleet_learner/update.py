@@ -16,9 +16,9 @@ from qfleet_learner.target_network import make_target
 
 
 class TDLoss:
-    def __init__(self, config: Config, ramp: Tensor) -> None:
+    def __init__(self, config: Config, ramp: Tensor, unit: Tensor | None = None) -> None:
         self._augment = RandomShift(config.shift_share, ramp)
-        self._rule = make_target_rule(config, ramp)
+        self._rule = make_target_rule(config, ramp, unit)
         self.capturable = is_capturable(self._rule)
 
     def __call__(
@@ -43,7 +43,8 @@ class DQN:
         self.target = make_target(config, self.online)
         self.optimizer = make_optimizer(config, self.online.train())
         self._ramp = torch.ones((), device=device)  # a tensor, so that a captured graph follows
-        self.loss = config.loss if callable(config.loss) else TDLoss(config, self._ramp)
+        unit = getattr(self.online.head, "unit", None) if config.scale_rewards else None
+        self.loss = config.loss if callable(config.loss) else TDLoss(config, self._ramp, unit)
         self.capturable = self.online.capturable and is_capturable(self.loss)
         self._precision = arithmetic(config, spec, device)
 

@@ -9,8 +9,11 @@ from typing import Any
 from qfleet.coordination import bottleneck
 from qfleet.coordination.bottleneck import Diagnosis
 from qfleet.coordination.role_state import RoleState
+from qfleet.coordination.symptoms import symptoms
 from qfleet.metrics import METRICS, TOTALS, Gauge
 from qfleet.run import LIVE, score_is_final
+from qfleet_actors.scores import mean_info
+from qfleet_actors.seen import Seen
 from qfleet_core.settings.config import MAX_ACTORS, Config
 
 _RECENT_EPISODES = 20
@@ -28,12 +31,15 @@ class RunStats:
         self.roles: dict[str, RoleState] = {}
         self.totals = Counter({key: before.get(key, 0) for key in (*TOTALS, "updates")})
         self.scores: deque[float] = deque(scores, _RECENT_EPISODES)
+        self.infos: deque[dict[str, float]] = deque(maxlen=_RECENT_EPISODES)
+        self.seen = Seen(**before.get("seen", {}))
         self.events: deque[dict[str, Any]] = deque(before.get("events", ()), _RECENT_EVENTS)
         self.facts: dict[str, Any] = {
             "state": "starting",
             "reason": None,
             "solved": False,
             **{key: before.get(key) for key in _SCORES},
+            **{key: before.get(key, {}) for key in ("train_info", "eval_info")},
             "dashboard_url": None,
             "actor_limit": MAX_ACTORS,
             "waiting_for": None,
@@ -49,12 +55,15 @@ class RunStats:
     def of_kind(self, kind: str) -> list[RoleState]:
         return [role for role in self.roles.values() if role.kind == kind]
 
+    def _final_evaluator(self) -> RoleState | None:
+        evaluator = self.roles.get("evaluator")
+        return evaluator if evaluator and evaluator.finish and self.facts["state"] in LIVE else None
+
     def _diagnose(self) -> Diagnosis:
         """An ended run keeps the last diagnosis of its training."""
         if self.facts["state"] not in LIVE or "learner" not in self.roles:
             return self._diagnosis
-        evaluator = self.roles.get("evaluator")
-        if evaluator and evaluator.finish:
+        if evaluator := self._final_evaluator():
             stall = f"; the evaluator {evaluator.stall()}" * evaluator.stuck
             return Diagnosis(None, f"evaluating the final weights, which Ctrl-C skips{stall}")
         if not all(actor.finish for actor in self.of_kind("actor")):
@@ -89,9 +98,17 @@ class RunStats:
             self._last_sums[name] = int(sum(values))
         return self._last_sums.get(name, 0)
 
+    def train_info(self) -> dict[str, float]:
+        return mean_info(self.infos) or self.facts["train_info"]
+
     def status(self) -> dict[str, Any]:
         diagnosis, status = self._diagnose(), self.facts | self.figures()
+        learning = (status[key] for key in ("steps", "updates", "mean_max_q"))
         return status | {
+            "train_info": self.train_info(),
+            "seen": dict(vars(self.seen)),
+            "symptoms": symptoms(self._config, self.seen, *learning),
+            "evaluating_final_weights": self._final_evaluator() is not None,
             "eval_is_final": score_is_final(status),
             "bottleneck": diagnosis.stage,
             "advice": diagnosis.advice,

@@ -12,7 +12,7 @@ from qfleet.checkpoints import Checkpoints
 from qfleet.coordination.run_stats import RunStats
 from qfleet.metrics import TOTALS
 from qfleet.run import Run
-from qfleet_actors.scores import Evaluation
+from qfleet_actors.scores import Episode, Evaluation
 from qfleet_core.files import writing
 from qfleet_core.settings.config import Config
 from qfleet_learner.checkpoint import Checkpoint
@@ -70,7 +70,7 @@ class RunWriter:
         if self._stats.totals["steps"]:
             scores = list(self._scores)
             self._scores.clear()
-            self._figures = self._stats.figures()
+            self._figures = self._stats.figures() | {"info": self._stats.train_info()}
             self._record("train", **self._figures, scores=scores)
 
     def repeat_progress(self) -> None:
@@ -78,9 +78,10 @@ class RunWriter:
         now = {"wall_seconds": self._stats.wall_seconds}
         self._record("train", **self._figures | now, scores=[])
 
-    def episode(self, score: float) -> None:
-        self._stats.scores.append(score)
-        self._scores.append(score)
+    def episode(self, episode: Episode) -> None:
+        self._stats.scores.append(episode.score)
+        self._stats.infos.append(episode.info)
+        self._scores.append(episode.score)
 
     def event(self, message: str) -> None:
         self._stats.events.append({"wall_seconds": self._stats.wall_seconds, "message": message})
@@ -90,6 +91,7 @@ class RunWriter:
         result, weights = evaluation.result, evaluation.weights
         self._stats.facts |= {
             "eval_score": result.mean,
+            "eval_info": result.info,
             "eval_at_steps": evaluation.fleet_steps,
             "eval_at_updates": weights.version,
         }
@@ -107,6 +109,7 @@ class RunWriter:
             eval_score=result.mean,
             scores=result.scores,
             capped=result.capped,
+            info=result.info,
         )
 
     def checkpoint(self, checkpoint: Checkpoint) -> None:

@@ -11,7 +11,8 @@ from qfleet.coordination.run_writer import RunWriter
 from qfleet.fleet.base import WORK, Fleet, Kind, Launch, Lost, Pulse, Reported, Restart, Started
 from qfleet.planning.plan import Plan
 from qfleet_actors.eval_schedule import latest_score
-from qfleet_actors.scores import Evaluation
+from qfleet_actors.scores import Episode, Evaluation
+from qfleet_actors.seen import Seen
 from qfleet_core.roles import Directive
 from qfleet_learner.checkpoint import Checkpoint
 from qfleet_replay.resharding import reshard
@@ -99,7 +100,7 @@ class Supervisor:
             if isinstance(news, Lost):
                 gone.add(role.name)
                 self._revive(role, news)
-        if self._stats.totals["updates"]:
+        if self._stats.totals["updates"] and not self._config.one_env:
             self.start_evaluator()  # no sooner, or its start would hold up the others'
 
     def _add(self, kind: Kind, index: int = 0, inserts: int = 0) -> RoleState:
@@ -180,7 +181,9 @@ class Supervisor:
                         self._writer.evaluation(event)
                 case str():
                     self._writer.event(event)
-                case _:
+                case Seen():
+                    self._stats.seen.include(event)
+                case Episode():
                     self._writer.episode(event)
         if role.done and role.name in self._surplus:
             self._dismiss(role)

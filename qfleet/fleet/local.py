@@ -12,7 +12,7 @@ import torch
 from qfleet.fleet import role_factory
 from qfleet.fleet.base import Kind, Launch, News, Reported, Room, Started
 from qfleet.planning.plan import Plan
-from qfleet_core.roles import REPEATABLE, Directive, Weights
+from qfleet_core.roles import REPEATABLE, Directive, Weights, seeded_globals
 from qfleet_replay.transport import LocalLinks, LocalPort
 
 
@@ -31,9 +31,10 @@ class LocalFleet:
         self._weights: Weights | None = None
         self._started = time.monotonic()
         self._rounds = 1 if plan.spec.has_images else 16  # between exchanges
-        # This is the user's process: leave torch as we found it.
+        # This is the user's process: leave torch and the generators as we found them.
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(torch.random.fork_rng([0] if plan.config.device == "cuda" else []))
+        self._undo.enter_context(seeded_globals(0))
         self._undo.enter_context(torch.enable_grad())
         self._undo.callback(torch.set_num_threads, torch.get_num_threads())
         self._undo.callback(torch.set_flush_denormal, False)

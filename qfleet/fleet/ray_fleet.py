@@ -18,10 +18,10 @@ from qfleet.fleet.broadcast import Origin
 from qfleet.fleet.placement import Placement
 from qfleet.fleet.ray_host import HOSTS, RunContext, scratch_name
 from qfleet.fleet.ray_session import ONE_THREAD, Session
-from qfleet.fleet.user_code import UserCode
 from qfleet.planning.plan import Plan
 from qfleet.run import Run
 from qfleet_core.roles import Directive
+from qfleet_core.settings.user_code import UserCode
 from qfleet_replay.sockets import Keys, Server
 
 _TICK_SECONDS = 0.05  # news is taken in batches: waking for each message would cost more

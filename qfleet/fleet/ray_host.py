@@ -19,7 +19,6 @@ from qfleet.fleet.control import Uplink
 from qfleet.fleet.role_log import readable
 from qfleet.fleet.role_loop import RoleLoop
 from qfleet.fleet.scratch import make_private_folder, scratch
-from qfleet.fleet.user_code import UserCode
 from qfleet.fleet.weight_file import Stamp, WeightFile
 from qfleet.planning import hardware
 from qfleet_actors import eval_schedule
@@ -28,6 +27,7 @@ from qfleet_core.data.transitions import load_kernels
 from qfleet_core.errors import QfleetError
 from qfleet_core.roles import REAL_TIME, Role
 from qfleet_core.settings.config import Config
+from qfleet_core.settings.user_code import UserCode
 from qfleet_replay import protocol, sockets
 
 

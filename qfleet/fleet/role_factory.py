@@ -8,7 +8,7 @@ import numpy as np
 from qfleet.fleet.base import Kind, Launch
 from qfleet.planning import footprint, hardware
 from qfleet_core.data.spec import Spec
-from qfleet_core.roles import Role, Timing, Weights, WeightSource, seeds
+from qfleet_core.roles import Role, Timing, Weights, WeightSource, seed_globals, seeds
 from qfleet_core.settings.config import Config
 from qfleet_replay.transport import Links, Port
 
@@ -37,6 +37,7 @@ def make_role_with_network(
 
     rng = _rng(config, launch)
     torch.manual_seed(int(rng.integers(2**63)))
+    seed_globals(torch.initial_seed() % 2**32)
     if launch.kind == "learner":
         from qfleet_learner.learner import Learner
         from qfleet_replay.reader import Reader
@@ -50,10 +51,12 @@ def make_role_with_network(
         from qfleet_actors.actor import Actor
         from qfleet_replay.writer import Writer
 
-        return Actor(config, weights, Writer(links(), launch.index), rng, timing)
+        return Actor(
+            config, spec, launch.index, weights, Writer(links(), launch.index), rng, timing
+        )
     from qfleet_actors.evaluator import Evaluator
 
-    return Evaluator(config, weights, rng)
+    return Evaluator(config, spec, weights, rng)
 
 
 def torch_threads(config: Config, spec: Spec, kind: Kind) -> int:

@@ -71,6 +71,9 @@ def _points(record: dict[str, Any]) -> Iterator[tuple[str, int, float | None]]:
         # An evaluation's steps and updates are those of older weights.
         elif metric.tensorboard and record.get("kind") != "eval":
             yield f"{metric.tensorboard}/{name}", record["steps"], record.get(name)
+    for name, value in record.get("info", {}).items():
+        tag = f"info_{record['kind']}/{name}".encode(errors="replace").decode()
+        yield tag, record["steps"], value
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -1,5 +1,7 @@
 """How much room a replay will need."""
 
+import time
+
 import numpy as np
 
 from qfleet_core.data.spec import Spec
@@ -8,23 +10,28 @@ from qfleet_core.settings.config import Config
 
 REPLAY_SHARE = 0.8  # of a node's memory
 _BOOKKEEPING_BYTES = 48  # a row, its segment's number and its part of the sum tree
-_PROBE_STEPS = 256
+_PROBE_STEPS, _PROBE_SECONDS = 256, 3.0
 
 
 def bytes_per_transition(config: Config, spec: Spec) -> float:
     """Measured on a little random play."""
+    from qfleet_actors.envs.base import random_action
     from qfleet_actors.envs.catalog import make_env
     from qfleet_actors.nstep_buffer import NStepBuffer
 
-    env, buffer = make_env(config, seed=0), NStepBuffer(spec, config.gamma, config.n_step)
+    env, rng = make_env(config, spec, seed=0), np.random.default_rng(0)
+    buffer = NStepBuffer(spec, config.gamma, config.n_step)
     buffer.begin(env.reset())
-    steps = min(_PROBE_STEPS, 2**26 // spec.frame_bytes)
-    for action in np.random.default_rng(0).integers(spec.actions, size=steps).tolist():
-        outcome = env.step(action)
+    deadline = time.monotonic() + _PROBE_SECONDS
+    while len(buffer) < min(_PROBE_STEPS, 2**26 // spec.frame_bytes):
+        outcome = env.step(action := random_action(env, rng))
         buffer.add(action, outcome, 0.0, 0.0)
         if outcome.over:
             buffer.begin(env.reset())
+        if time.monotonic() > deadline:
+            break
     env.close()
+    steps = len(buffer)
     frames = sum(len(buffer.cut(min(64, len(buffer))).frames) for _ in range(0, steps, 64))
     return frames / steps + _BOOKKEEPING_BYTES
 

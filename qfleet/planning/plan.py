@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from qfleet.planning import footprint, presets, rules, sizing, stored_config
+from qfleet.planning import environment, footprint, presets, rules, sizing, stored_config
 from qfleet.planning.hardware import Hardware
 from qfleet_actors import eval_schedule
 from qfleet_actors.envs import catalog
@@ -27,19 +27,28 @@ class Plan:
     hardware: Hardware
 
 
-def make_plan(asked: Config, hardware: Hardware, inherited: Collection[str] = ()) -> Plan:
-    """`inherited` settings came from a file: it is no error if a later option makes them void."""
+def make_plan(
+    asked: Config, hardware: Hardware, inherited: Collection[str] = (), spec: Spec | None = None
+) -> Plan:
+    """`inherited` settings came from a file: it is no error if a later option makes them void.
+
+    A `spec` is that of the stored weights which the run goes on from.
+    """
     game = catalog.find_game(asked.env)
     given = asked.given() | _protocol_of(game, asked)
     code = load_code(asked)
-    env = catalog.make_env(Config(**given | code), seed=0)
-    env.close()
-    spec = env.spec
+    if asked.preset and asked.preset not in presets.PRESETS:
+        known = ", ".join(presets.PRESETS)
+        raise QfleetError(f"preset is one of {known}, not {asked.preset!r}.")
+    trial = environment.try_out(Config(**given | code), spec)
+    spec = trial.spec
 
-    values = {"eval_max_steps": env.time_limit} if env.time_limit else {}
+    values = {"eval_max_steps": trial.time_limit} if trial.time_limit else {}
     device = _device_for(asked, hardware)
     preset = asked.preset or presets.recipe_for(asked, spec, device)
-    values |= _beneath(asked, preset, spec, game.rom if game else None, env.reward_threshold)
+    values |= environment.settings_for(trial, asked)
+    threshold = None if (values | given).get("one_env") else trial.reward_threshold
+    values |= _beneath(asked, preset, spec, game.rom if game else None, threshold)
     config = Config(**values | given)
     if "shards" not in given:
         config = config.replace(shards=sizing.shards(config, device, hardware))
@@ -88,9 +97,6 @@ def _beneath(
     asked: Config, name: str, spec: Spec, game: str | None, threshold: float | None
 ) -> dict[str, Any]:
     """The values for everything that the user left open."""
-    if name not in presets.PRESETS:
-        known = ", ".join(presets.PRESETS)
-        raise QfleetError(f"preset is one of {known}, not {name!r}.")
     values: presets.Settings = presets.preset_for(name, spec, game) | {"preset": name}
     if not asked.preset:
         values = presets.fit_to_budget(values, asked.steps)
@@ -128,7 +134,7 @@ def _check_parts(config: Config, spec: Spec) -> None:
         with torch.random.fork_rng(devices=[]):
             QNetwork(config, spec)
     except (RuntimeError, TypeError) as error:
-        shape = ", ".join(map(str, ("batch", *spec.input_shape)))
+        shape = ", ".join(map(str, ("batch", *spec.parts[0].input_shape)))
         raise QfleetError(f"The network fails on floats of shape [{shape}]: {error}") from error
 
 

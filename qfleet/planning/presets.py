@@ -70,6 +70,10 @@ PRESETS: dict[str, Settings] = {
     "image": _PIXELS
     | {
         "network": "small",
+        "normalize": "running",
+        "scale_rewards": True,
+        "loss": "mse",
+        "max_grad_norm": 10,
         "capacity": 100_000,
         "cut_returns": True,
         "samples_per_insert": 8,
@@ -81,7 +85,8 @@ PRESETS: dict[str, Settings] = {
     "vector": {
         "hidden": (128, 128),
         "layer_norm": True,
-        "normalize": True,
+        "normalize": "running",
+        "scale_rewards": True,
         "dueling": True,
         "n_step": 5,
         "cut_returns": True,

@@ -11,6 +11,7 @@ PLACEMENT = (
     *("actors", "shards", "device", "address", "in_process", "dashboard", "learner_threads"),
     *("precision", "actor_precision", "checkpoint_every", "keep_checkpoints", "eval_share"),
     "hang_timeout",
+    *("env_processes", "one_env"),
 )
 _FLEET = ("envs_per_actor", "actors", "shards")
 _ATARI_ONLY = ("protocol", "frame_skip", "noop_max", "clip_rewards", "life_loss_terminal")
@@ -19,6 +20,7 @@ _ATARI_ONLY = ("protocol", "frame_skip", "noop_max", "clip_rewards", "life_loss_
 NO_REPLAY = {"warmup": 0} | dict.fromkeys(
     ("capacity", "batch_size", "samples_per_insert", "segment_steps", *_FLEET), 1
 )
+ONE_ENV = {"actors": 1, "envs_per_actor": 1, "until_score": None}
 
 
 def is_own(code: object) -> bool:
@@ -115,6 +117,15 @@ _NEEDS = (
         lambda c: not c.in_process,
         "in_process is off",
     ),
+    _Need(
+        tuple(ONE_ENV), ("one_env",), lambda c: not c.one_env, "two environments can run at once"
+    ),
+    _Need(
+        ("scale_rewards",),
+        _KIND_OF_HEAD,
+        lambda c: c.distribution != "c51" and not is_own(c.head),
+        "the head is a built-in one other than c51",
+    ),
     _Need(("until_score",), ("eval_share",), lambda c: c.eval_share > 0, "eval_share is above 0"),
 )
 
@@ -129,7 +140,9 @@ def without_void(config: Config, atari: bool) -> Config:
     """Void settings go back to their defaults, so that no part need ask whether one holds."""
     void = void_settings(config, atari)
     kept = {key: value for key, value in config.given().items() if key not in void}
-    return Config(**kept | (NO_REPLAY if config.replay == "off" else {}))
+    return Config(
+        **kept | (NO_REPLAY if config.replay == "off" else {}) | (ONE_ENV if config.one_env else {})
+    )
 
 
 def dependents(keys: Collection[str]) -> set[str]:

@@ -30,7 +30,7 @@ def first_actors(config: Config, spec: Spec, hardware: Hardware) -> int:
 
 def actor_limit(config: Config, hardware: Hardware) -> int:
     """The most that `scale` accepts."""
-    if config.replay == "off":
+    if config.replay == "off" or config.one_env:
         return 1
     fixed = hardware.cluster and not hardware.autoscaling
     return min(MAX_ACTORS, hardware.cores) if fixed else MAX_ACTORS

@@ -23,8 +23,8 @@ def describe(config: Config, atari: bool) -> dict[str, Any]:
 
 
 def completed(stored: dict[str, Any]) -> dict[str, Any]:
-    """A setting that is newer than a run takes its default, and not what its preset has today."""
-    return dict(Config(env="")) | stored
+    """A setting that is newer than a run is off, whatever its preset or its default is today."""
+    return dict(Config(env="")) | {"action_mask": False} | stored
 
 
 def restore(stored: dict[str, Any], needed: tuple[str, ...], **again: Any) -> Config:

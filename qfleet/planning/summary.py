@@ -5,10 +5,13 @@ import math
 from qfleet.planning import footprint, hardware, rules, sizing
 from qfleet.planning.plan import Plan
 from qfleet.status_view import count
+from qfleet_actors.envs.actions import PLACES
+from qfleet_actors.envs.observations import name_of
+from qfleet_actors.eval_schedule import eval_envs
 from qfleet_core.settings import config_file
 
 # Resident memory before any replay, measured with the Nature network and the CPU build of torch.
-_PROCESS_BYTES = {"with torch": 0.45e9, "shard": 0.2e9, "ray": 0.75e9}
+_PROCESS_BYTES = {"with torch": 0.45e9, "shard": 0.2e9, "ray": 0.75e9, "env": 0.02e9}
 
 
 def headline(plan: Plan) -> str:
@@ -29,12 +32,25 @@ def headline(plan: Plan) -> str:
         f"{count(plan.actors, 'actor')}{growing * (most > plan.actors)} with {envs} each, "
         f"{count(config.shards, 'shard')} and a learner on {config.device}, "
         f"{'in this process' if config.in_process else 'on Ray'}."
-    )
+    ) + "".join(f"\n{note}" for note in notes(plan))
 
 
 def warnings(plan: Plan) -> list[str]:
     problem = plan.hardware.gpu_problem
     return [f"The learner runs on the CPU, because {problem}."] if problem else []
+
+
+def notes(plan: Plan) -> list[str]:
+    """What was made of the environment."""
+    config, spec = plan.config, plan.spec
+    lines = [f"{name_of(path)} is text, and is left out." for path in spec.left_out]
+    if spec.mask:
+        lines.append(f"Actions obey the mask in {PLACES[spec.mask]}.")
+    if config.one_env:
+        lines.append("Only one environment runs at a time, so evaluation comes at the end.")
+    elif config.env_processes:
+        lines.append("Each environment has a process of its own.")
+    return lines
 
 
 def dry_run(plan: Plan) -> str:
@@ -47,6 +63,8 @@ def dry_run(plan: Plan) -> str:
     if not config.in_process:
         processes *= plan.actors + 1 + evaluators
         processes += config.shards * _PROCESS_BYTES["shard"] + _PROCESS_BYTES["ray"]
+    envs = plan.actors * config.envs_per_actor + evaluators * len(eval_envs(config))
+    processes += config.env_processes * envs * _PROCESS_BYTES["env"]
     weights = _weight_bytes(plan)
     checkpoints = weights * (4 * config.keep_checkpoints + 2)  # online, target and two moments
     # A sample carries its frames from their key frame on: on average half a key interval more.

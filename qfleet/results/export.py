@@ -19,6 +19,8 @@ from qfleet.results.destination import require_destination
 from qfleet_actors.envs import atari
 from qfleet_actors.envs.catalog import find_game
 from qfleet_core.agent.network import QNetwork
+from qfleet_core.agent.packed import PackedInput
+from qfleet_core.data.spec import Part, Spec
 from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically
 
@@ -30,10 +32,21 @@ class _Greedy(nn.Module):
     def __init__(self, network: QNetwork) -> None:
         super().__init__()
         self.network = network
+        self.table: Tensor
+        self.register_buffer("table", torch.from_numpy(network.spec.action_table()).long())
 
-    def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
-        q = self.network(observation)
-        return q, q.argmax(1) + self.network.input.spec.first_action
+    def forward(self, parts: list[Tensor]) -> tuple[Tensor, Tensor]:
+        layer = self.network.input
+        x = layer.of_parts(parts) if isinstance(layer, PackedInput) else layer(parts[0])
+        q = self.network.q_values(x)
+        return q, self.table[q.argmax(1)]
+
+
+def _inputs(spec: Spec) -> dict[str, Part]:
+    """ONNX has no way to unpack bytes, so each part is an input."""
+    parts = (part for part in spec.parts if part.kind != "mask")
+    inputs = {"/".join(map(str, ("observation", *part.path))): part for part in parts}
+    return inputs | ({"mask": Part("mask", (spec.actions,), "uint8")} if spec.mask else {})
 
 
 def write_onnx(policy: Policy, path: Path) -> None:
@@ -48,15 +61,16 @@ def write_onnx(policy: Policy, path: Path) -> None:
 
 def _convert(policy: Policy) -> onnx.ModelProto:
     # torch.export would take a batch of one for a constant.
-    example = torch.zeros(2, *policy.spec.shape, dtype=getattr(torch, policy.spec.dtype))
+    inputs = _inputs(policy.spec)
+    example = [torch.ones(2, *p.shape, dtype=getattr(torch, p.dtype)) for p in inputs.values()]
     try:
         with _quiet():
             program = torch.onnx.export(
                 _Greedy(copy.deepcopy(policy.network).cpu()).eval(),
                 (example,),
-                input_names=["observation"],
+                input_names=list(inputs),
                 output_names=["q_values", "action"],
-                dynamic_shapes=({0: "batch"},),
+                dynamic_shapes=([{0: "batch"}] * len(inputs),),
                 opset_version=OPSET,
                 verbose=False,
             )
@@ -91,14 +105,20 @@ def _describe(policy: Policy) -> dict[str, Any]:
         "env": env,
         "env_args": settings["env_args"],
         "updates": policy.updates,
-        "observation": {"shape": spec.shape, "dtype": spec.dtype, "flatten": spec.flattened},
+        **{
+            name: {"shape": part.shape, "dtype": part.dtype, "flatten": part.flattened}
+            for name, part in _inputs(spec).items()
+        },
+        "frame_stack": spec.stack,
+        "left_out": spec.left_out,
+        "mask_from": spec.mask,
         "actions": spec.actions,
         "first_action": spec.first_action,
         "eval_epsilon": settings["eval_epsilon"],
         "eval_max_steps": settings["eval_max_steps"],
         "atari": None,
     }
-    if game := find_game(settings["env"]):
+    if spec.kind == "atari" and (game := find_game(settings["env"])):
         facts["atari"] = {
             "game": game.rom,
             **{key: settings[key] for key in ("protocol", "frame_skip", "noop_max")},

@@ -24,7 +24,7 @@ class Panel:
         self._game = (2 * max(1, round(width * zoom / 2)), max(1, round(height * zoom)))
         self._resample = Image.Resampling.NEAREST if zoom >= 2 else Image.Resampling.LANCZOS
         self._large, self._small = ImageFont.load_default(16), ImageFont.load_default(12)
-        self._widest_gap = 1e-9
+        self._widest_gap = 1e-30
         self._trace: deque[float] = deque(maxlen=WIDTH - 2 * _MARGIN)
 
     def frame(self, picture: np.ndarray, q: np.ndarray, step: int, score: float) -> Image.Image:
@@ -43,9 +43,12 @@ class Panel:
     def _draw_bars(self, draw: ImageDraw.ImageDraw, q: np.ndarray) -> None:
         """Q-values differ by little, so a bar falls short of the best by its action's gap."""
         shown = np.sort(np.argsort(-q, kind="stable")[:_MAX_BARS])
+        shown = shown[np.isfinite(q[shown])]  # an illegal action has no bar
         gaps = q.max() - q[shown]
         self._widest_gap = max(self._widest_gap, float(gaps.max()))
-        title = "Q-values" if len(shown) == len(q) else f"The best {len(shown)} Q-values"
+        title = (
+            "Q-values" if len(shown) == np.isfinite(q).sum() else f"The best {len(shown)} Q-values"
+        )
         draw.text((_MARGIN, _BARS_TOP - 20), title, TEXT, self._small)
         pitch = min(34, (_BARS_BOTTOM - _BARS_TOP) // len(shown))
         for row, (action, gap) in enumerate(zip(shown, gaps, strict=True)):
@@ -54,7 +57,7 @@ class Panel:
             box = (_BARS_LEFT, middle - pitch / 3, float(end), middle + pitch / 3)
             draw.rectangle(box, GREEDY if greedy else BAR)
             ink = GREEDY if greedy else TEXT
-            value = format(q[action], ".3f" if abs(q[action]) < 1000 else ".4g")
+            value = format(q[action], ".3f" if 0.01 < abs(q.max()) < 1000 else ".4g")
             draw.text((_MARGIN, middle), self._actions[action], ink, self._small, "lm")
             draw.text((WIDTH - _MARGIN, middle), value, ink, self._small, "rm")
 

@@ -12,14 +12,24 @@ from qfleet_core.settings.config import Config
 STACK = 4
 MAX_FRAMES = 108_000
 STICKINESS = {"classic": 0.0, "sticky": 0.25}
-_ARGUMENTS = ("mode", "difficulty", "full_action_space")
+_ARGUMENTS = ("mode", "difficulty", "full_action_space", "obs_type")
+
+
+class Ram:
+    """The console's 128 bytes of memory, in the screen's place."""
+
+    def __init__(self, ale: ALEInterface) -> None:
+        self.frame = ale.getRAM
+
+    def grab(self, slot: int) -> None:
+        pass
 
 
 class Atari:
     def __init__(self, game: str, config: Config, seed: int) -> None:
         self._config = config
-        self.reward_threshold: float | None = None
-        self.time_limit: int | None = -(-MAX_FRAMES // config.frame_skip)
+        self.legal: np.ndarray | None = None
+        self.time_limit = -(-MAX_FRAMES // config.frame_skip)
         # Seeded as ale-py seeds it, so that one seed plays the same game in both.
         noop_seed, ale_seed = np.random.SeedSequence(seed).generate_state(2)
         self._rng = np.random.default_rng(int(noop_seed))
@@ -30,10 +40,21 @@ class Atari:
         self.ale.setInt("max_num_frames_per_episode", MAX_FRAMES)
         self.ale.loadROM(_rom_of(game))
         self.actions = self._choose_variant(game, config.env_args)
-        self._screen = Screen(self.ale)
         self._lives = 0
-        shape = (STACK, SIDE, SIDE)
-        self.spec = Spec("atari", shape, "uint8", len(self.actions), stack=STACK, pixel_range=255)
+        self._screen: Screen | Ram
+        self.spec: Spec
+        if (kind := config.env_args.get("obs_type", "grayscale")) == "grayscale":
+            self._screen, stack = Screen(self.ale), config.frame_stack or STACK
+            shape = (stack, SIDE, SIDE)[stack == 1 :]
+            self.spec = Spec(
+                "atari", shape, "uint8", len(self.actions), stack=stack, pixel_range=255
+            )
+        elif kind == "ram":
+            self._screen, stack = Ram(self.ale), config.frame_stack or 1
+            shape = (stack, self.ale.getRAMSize())[stack == 1 :]
+            self.spec = Spec("vector", shape, "uint8", len(self.actions), stack=stack)
+        else:
+            raise QfleetError(f"obs_type is grayscale or ram, not {kind!r}.")
 
     def _choose_variant(self, game: str, arguments: dict) -> list[Action]:
         for key in arguments.keys() - set(_ARGUMENTS):

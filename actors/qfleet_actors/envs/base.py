@@ -13,12 +13,15 @@ class Outcome(NamedTuple):
     reward: float  # what is learned from
     terminal: bool  # no value lies beyond this step. A lost life may count; a time limit never
     over: bool  # the episode has ended, for any reason
+    info: dict[str, float] | None = None  # the numbers in it
+
+
+Result = tuple[int, Outcome | np.ndarray]  # which environment, and its step or its first frame
 
 
 class Env(Protocol):
     spec: Spec
-    reward_threshold: float | None  # the score that counts as solved, if one is registered
-    time_limit: int | None  # in steps, if one is known
+    legal: np.ndarray | None  # a bool for each action, if it has a mask
 
     def reset(self) -> np.ndarray: ...
 
@@ -29,3 +32,7 @@ class Env(Protocol):
         """An RGB picture, if the environment draws one."""
 
     def close(self) -> None: ...
+
+
+def random_action(env: Env, rng: np.random.Generator) -> int:
+    return int(rng.choice(env.spec.actions if env.legal is None else env.legal.nonzero()[0]))

@@ -1,47 +1,66 @@
 """Any Gymnasium environment with discrete actions."""
 
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
 
+from qfleet_actors.envs import actions
 from qfleet_actors.envs.base import Outcome
+from qfleet_actors.envs.observations import FrameReader
 from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
 
-MAX_ACTIONS = 2**16
-MAX_OBSERVATION_BYTES = 2**22
+_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
 class GymEnv:
-    def __init__(self, env: gymnasium.Env, seed: int) -> None:
+    def __init__(self, env: gymnasium.Env, spec: Spec, seed: int) -> None:
         self.env = env
-        self.spec = describe(env)
-        self.reward_threshold = env.spec.reward_threshold if env.spec else None
-        self.time_limit = env.spec.max_episode_steps if env.spec else None
+        self.spec = spec
+        self.reader = FrameReader(spec, env.observation_space)
+        self.observation: Any = None  # the last one, as it was given
+        self.legal: np.ndarray | None = None
+        self._actions = spec.action_table()
         self._seed: int | None = seed
 
     def reset(self) -> np.ndarray:
-        observation, _ = self.env.reset(seed=self._seed)
+        observation, info = reset(self.env, self._seed)
         self._seed = None
-        return self.frame_of(observation)
+        return self._frame(observation, info, over=False)
 
     def step(self, action: int) -> Outcome:
-        observation, reward, terminated, truncated, _ = self.env.step(
-            action + self.spec.first_action
-        )
-        score = float(reward)
-        if not math.isfinite(score):
-            raise QfleetError(f"The environment gave a reward of {score}.")
-        over = bool(terminated or truncated)
-        return Outcome(self.frame_of(observation), score, score, bool(terminated), over)
+        choice = self._actions[action]
+        result = self.env.step(choice.copy() if self.spec.factors else int(choice))
+        if len(result) != 5:
+            raise old_api(f"The environment's step returns {len(result)} values")
+        observation, reward, terminated, truncated, info = result
+        score, over = _reward(reward), bool(terminated or truncated)
+        frame = self._frame(observation, info, over)
+        numbers = dict(_numbers_in(info)) if info else None
+        return Outcome(frame, score, score, bool(terminated), over, numbers)
 
-    def frame_of(self, observation: Any) -> np.ndarray:
-        if self.spec.flattened:
-            observation = spaces.flatten(self.env.observation_space, observation)
-        return as_frame(observation, self.spec)
+    def _frame(self, observation: Any, info: Any, over: bool) -> np.ndarray:
+        self.observation = observation
+        if self.spec.mask:
+            self.legal = self._legal(observation, info, over)
+        return self.reader.frame(observation, self.legal)
+
+    def _legal(self, observation: Any, info: Any, over: bool) -> np.ndarray:
+        assert self.spec.mask
+        mask = actions.given_mask(self.spec.mask, self.env, observation, info)
+        legal = None if mask is None else actions.legal_actions(mask, self.spec)
+        if legal is not None and legal.any():
+            return legal
+        if over:  # no action follows, so environments often give no mask here
+            return np.ones(self.spec.actions, bool)
+        problem = "is missing" if legal is None else "allows no action"
+        raise QfleetError(
+            f"{actions.PLACES[self.spec.mask]} {problem}, and the episode is not over. "
+            "Give a mask with a legal action at every step, or set action_mask=false."
+        )
 
     def render(self) -> np.ndarray | None:
         picture: Any = self.env.render() if self.env.render_mode == "rgb_array" else None
@@ -51,51 +70,47 @@ class GymEnv:
         self.env.close()
 
 
-def as_frame(observation: Any, spec: Spec) -> np.ndarray:
-    frame = np.array(observation, spec.dtype, order="C", ndmin=1)  # a copy: buffers get reused
-    if frame.shape != spec.shape:
-        raise QfleetError(f"An observation has the shape {frame.shape}, not {spec.shape}.")
-    return frame
+def reset(env: gymnasium.Env, seed: int | None) -> tuple[Any, Any]:
+    if seed is not None:  # for environments that sample from their own spaces
+        env.action_space.seed(seed)
+        env.observation_space.seed(seed)
+    try:
+        result = env.reset(seed=seed)
+    except TypeError as error:
+        if "reset() got an unexpected keyword" not in str(error):
+            raise
+        raise old_api("The environment's reset takes no seed or no options") from error
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise old_api("The environment's reset returns no info")
+    return result
 
 
-def describe(env: gymnasium.Env) -> Spec:
-    actions, space = env.action_space, env.observation_space
-    if not isinstance(actions, spaces.Discrete):
-        advice = "bin them" if isinstance(actions, spaces.Box) else "number the combinations"
-        kind = "continuous" if isinstance(actions, spaces.Box) else "not one discrete choice"
+def old_api(sign: str) -> QfleetError:
+    return QfleetError(
+        f"{sign}, as in Gym's old API. Subclass gymnasium.Env, let reset(seed=None, options=None) "
+        "return (observation, info), and step (observation, reward, terminated, truncated, info)."
+    )
+
+
+def _reward(reward: Any) -> float:
+    try:
+        score = float(reward if isinstance(reward, _NUMBERS) else np.asarray(reward).item())
+    except (ValueError, TypeError):
+        score = math.nan
+    if not math.isfinite(score):
         raise QfleetError(
-            f"The actions are {kind}: {actions}. Q-learning takes a maximum over all actions, "
-            f"so it needs a Discrete space. A gymnasium.ActionWrapper can {advice}."
+            f"The environment gave a reward of {reward!s:.60}, not one finite number."
         )
-    if actions.n > MAX_ACTIONS:
-        raise QfleetError(f"There are {actions.n:,} actions, and the limit is {MAX_ACTIONS:,}.")
-    if not space.is_np_flattenable:
-        raise QfleetError(f"Observations need a fixed size, which {space} does not have.")
-    spec = Spec(actions=int(actions.n), first_action=int(actions.start), **_observations(space))
-    if spec.frame_bytes > MAX_OBSERVATION_BYTES:
-        raise QfleetError(
-            f"An observation takes {spec.frame_bytes:,} bytes, and the limit is "
-            f"{MAX_OBSERVATION_BYTES:,}. Shrink it with a wrapper."
-        )
-    return spec
+    return score
 
 
-def _observations(space: gymnasium.Space) -> dict[str, Any]:
-    if not isinstance(space, spaces.Box):
-        size = int(spaces.flatdim(space))
-        return {"kind": "vector", "shape": (size,), "dtype": "float32", "flattened": True}
-    shape = tuple(map(int, space.shape)) or (1,)
-    dtype = "uint8" if space.dtype in (np.uint8, np.bool_) else "float32"
-    channels_last = len(shape) >= 3 and shape[-1] <= min(shape[-3:-1]) and shape[-1] != shape[-2]
-    sides = shape[-3:-1] if channels_last else shape[-2:]
-    # A table of a few rows, such as stacked vectors, is no picture.
-    if len(shape) < 2 or min(sides) < (5 if len(shape) > 2 else 8):
-        return {"kind": "vector", "shape": shape, "dtype": dtype}
-    peak = max(abs(float(space.low.min())), abs(float(space.high.max())))
-    return {
-        "kind": "image",
-        "shape": shape,
-        "dtype": dtype,
-        "channels_last": channels_last,
-        "pixel_range": peak if 0 < peak < 2**16 else 1.0,
-    }
+def _numbers_in(info: Mapping, prefix: str = "") -> Iterator[tuple[str, float]]:
+    for key, value in info.items():
+        if isinstance(value, _NUMBERS) or (
+            isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf"
+        ):
+            number = float(value.item() if isinstance(value, np.ndarray) else value)
+            if math.isfinite(number):
+                yield f"{prefix}{key}", number
+        elif isinstance(value, dict) and not prefix:
+            yield from _numbers_in(value, f"{key}/")

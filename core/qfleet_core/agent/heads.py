@@ -45,7 +45,44 @@ class Head(NoisyLinear):
         raise NotImplementedError
 
 
-class ScalarHead(Head):
+class ValueHead(Head):
+    """Its outputs are returns, in the environment's units.
+
+    With `scale_rewards` its weights and its loss count them in a unit that the learner sets.
+    """
+
+    unit: Tensor | None
+    unit_is_known: Tensor
+
+    def __init__(
+        self, config: Config, features: int, actions: int, atoms: int | None = None
+    ) -> None:
+        super().__init__(config, features, actions, atoms)
+        self.register_buffer("unit", torch.ones(()) if config.scale_rewards else None)
+        self.register_buffer("unit_is_known", torch.zeros(()) if config.scale_rewards else None)
+
+    def forward(self, features: Tensor) -> Tensor:
+        out = super().forward(features)
+        return out if self.unit is None else out * self.unit
+
+    def in_units(self, values: Tensor) -> Tensor:
+        return values if self.unit is None else values / self.unit
+
+    def known_unit(self) -> float:
+        """0 before the first reward."""
+        return 0.0 if self.unit is None else float(self.unit * self.unit_is_known)
+
+    @torch.no_grad()
+    def set_unit(self, unit: float) -> None:
+        """Q-values stay as they are (van Hasselt et al. 2016), unless no reward has shaped them."""
+        assert self.unit is not None
+        for parameter in self.parameters(recurse=False) if self.unit_is_known else ():
+            parameter.mul_(self.unit / unit)
+        self.unit.fill_(unit)
+        self.unit_is_known.fill_(1)
+
+
+class ScalarHead(ValueHead):
     capturable = True
 
     def __init__(self, config: Config, features: int, actions: int) -> None:
@@ -59,6 +96,7 @@ class ScalarHead(Head):
         return td.q_target(r_t, discount_t, out_t)
 
     def loss(self, out_tm1: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        out_tm1, target = self.in_units(out_tm1), self.in_units(target)
         return self._penalty(out_tm1, target, reduction="none"), (target - out_tm1.detach()).abs()
 
 
@@ -84,7 +122,7 @@ class CategoricalHead(Head):
         return losses, losses.detach().abs()
 
 
-class QuantileHead(Head):
+class QuantileHead(ValueHead):
     """QR-DQN (Dabney et al. 2018): the returns at fixed levels of probability."""
 
     capturable = True
@@ -99,6 +137,7 @@ class QuantileHead(Head):
         return td.q_target(r_t[:, None], discount_t[:, None], out_t)
 
     def loss(self, out_tm1: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        out_tm1, target = self.in_units(out_tm1), self.in_units(target)
         return td.quantile_loss(out_tm1, target), (target - out_tm1.detach()).mean(1).abs()
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qfleet_core.data.spec import Spec
+from qfleet_core.data.spec import Part
 from qfleet_core.kernels.pixels import pixel_kernel
 
 
@@ -17,7 +17,7 @@ class InputLayer(nn.Module):
     centre: Tensor
     scale: Tensor
 
-    def __init__(self, spec: Spec, pool: tuple[int, int], normalize: bool) -> None:
+    def __init__(self, spec: Part, pool: tuple[int, int], normalize: bool) -> None:
         super().__init__()
         self.spec = spec
         self.shape = spec.input_shape
@@ -25,7 +25,9 @@ class InputLayer(nn.Module):
         self.overhead_bound = not spec.has_images
         self._pool = pool
         if not spec.has_images:
-            centre, scale = torch.zeros(self.shape), torch.ones(self.shape)
+            precise = spec.dtype == "float64"
+            centre = torch.zeros(self.shape, dtype=torch.float64 if precise else torch.float32)
+            scale = torch.ones(self.shape)
         else:
             channels, height, width = self.shape
             self.shape = (channels, height // pool[0], width // pool[1])
@@ -46,7 +48,11 @@ class InputLayer(nn.Module):
             # One kernel, straight into the type and the layout that convolutions want.
             out = torch.empty_like(x, dtype=torch.bfloat16, memory_format=torch.channels_last)
             return torch.addcmul(-self.centre * self.scale, x, self.scale, out=out)
-        return (x - self.centre) * self.scale
+        return (x - self.centre).float() * self.scale
+
+    def blank(self, batch: int) -> Tensor:
+        """Outputs of the right shape, which take no kernel to make."""
+        return torch.zeros(batch, *self.shape)
 
     def _arrange(self, observations: Tensor) -> Tensor:
         if self.spec.channels_last:
@@ -58,18 +64,19 @@ class InputLayer(nn.Module):
         """Byte images -> [batch, H, W, C]. With a `step`, as the bytes round(x / step) + zero."""
         dtype = torch.uint8 if step else torch.float32
         out = torch.empty(len(observations), *self.shape[1:], self.shape[0], dtype=dtype)
+        uniform = self.scale.numel() == 1
         pixel_kernel(self.spec.input_shape, self._pool)(
             observations.flatten(1).contiguous().numpy(),
             self.centre.permute(1, 2, 0).flatten().numpy(),
-            self.scale.item() / (step or 1),
+            (self.scale.item() if uniform else 1.0) / (step or 1),
             zero + 0.5 if step else 0.0,
             out.flatten(1).numpy(),
         )
-        return out
+        return out if uniform else out.mul_(self.scale.flatten())
 
     def fit(self, observations: Tensor) -> None:
         """Take the background out of images, and standardise features that are no flags."""
-        x = self._arrange(observations).float()
+        x = self._arrange(observations).to(self.centre.dtype)
         if not self.spec.has_images:
             spread = x.std(0, correction=0)
             flag = ((x == 0) | (x == 1)).all(0)
@@ -79,3 +86,6 @@ class InputLayer(nn.Module):
             self.centre.copy_(x.median(0).values)
             if (span := x.max() - x.min()) > 0:
                 self.scale.copy_(4 / span)
+
+    def widen(self, observations: Tensor) -> None:
+        """Take in states from later in the run. This layer stays as the warm-up left it."""

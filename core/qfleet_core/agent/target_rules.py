@@ -4,6 +4,7 @@ from torch import Tensor
 
 from qfleet_core.agent import td
 from qfleet_core.agent.network import QNetwork
+from qfleet_core.agent.packed import Inputs
 from qfleet_core.agent.parts import is_capturable, require_subclass
 from qfleet_core.settings.config import Config
 
@@ -17,7 +18,7 @@ class TargetRule:
         """`ramp` is a scalar that rises from 0 to 1 over `ramp_updates`."""
         self.config, self.ramp = config, ramp
 
-    def bootstrap(self, x_t: Tensor, online: QNetwork, target: QNetwork) -> Tensor:
+    def bootstrap(self, x_t: Tensor | Inputs, online: QNetwork, target: QNetwork) -> Tensor:
         """The head's outputs for one next action. `x_t` has been through the input layer."""
         out_t = target.outputs(x_t)
         return td.take(out_t, target.head.q_values(out_t).argmax(1))
@@ -32,26 +33,29 @@ class DoubleQ(TargetRule):
 
     capturable = True
 
-    def bootstrap(self, x_t: Tensor, online: QNetwork, target: QNetwork) -> Tensor:
+    def bootstrap(self, x_t: Tensor | Inputs, online: QNetwork, target: QNetwork) -> Tensor:
         return td.take(target.outputs(x_t), online.head.q_values(online.outputs(x_t)).argmax(1))
 
 
 class AdvantageLearning(TargetRule):
     """Another rule's target, less a share of the action gap (Bellemare et al. 2016)."""
 
-    def __init__(self, rule: TargetRule) -> None:
+    def __init__(self, rule: TargetRule, unit: Tensor | None) -> None:
         super().__init__(rule.config, rule.ramp)
         self._rule = rule
+        self._unit = unit
         self.capturable = is_capturable(rule)
 
-    def bootstrap(self, x_t: Tensor, online: QNetwork, target: QNetwork) -> Tensor:
+    def bootstrap(self, x_t: Tensor | Inputs, online: QNetwork, target: QNetwork) -> Tensor:
         return self._rule.bootstrap(x_t, online, target)
 
     def adjust(self, y: Tensor, out_tm1: Tensor, a_tm1: Tensor) -> Tensor:
-        return y - self.ramp * self.config.advantage_learning * td.action_gap(out_tm1, a_tm1)
+        gap = td.action_gap(out_tm1, a_tm1, 1.0 if self._unit is None else self._unit)
+        return y - self.ramp * self.config.advantage_learning * gap
 
 
-def make_target_rule(config: Config, ramp: Tensor) -> TargetRule:
+def make_target_rule(config: Config, ramp: Tensor, unit: Tensor | None = None) -> TargetRule:
+    """`unit` is the head's, if it has one."""
     kind = config.target_rule or (DoubleQ if config.double else TargetRule)
     rule = require_subclass("target_rule", kind, TargetRule)(config, ramp)
-    return AdvantageLearning(rule) if config.advantage_learning else rule
+    return AdvantageLearning(rule, unit) if config.advantage_learning else rule

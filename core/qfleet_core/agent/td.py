@@ -4,7 +4,7 @@ B is the batch, A the actions and K the atoms. `_tm1` is the time of the action,
 of the bootstrap, n steps later. `discount_t` is gamma ** n, or 0 after a terminal.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,14 +26,23 @@ def take(values: Tensor, actions: Tensor) -> Tensor:
     return values.gather(1, actions[:, None, None].expand(-1, 1, values.shape[2])).squeeze(1)
 
 
+def only_legal(values: Tensor, legal: Tensor) -> Tensor:
+    """[B, A] or [B, A, K], with the first legal action standing in for each illegal one.
+
+    Unlike -inf, that suits any head: a maximum or an argmax ends at a legal action's values.
+    """
+    stand_in = take(values, legal.byte().argmax(1))[:, None]
+    return torch.where(legal if values.dim() == 2 else legal[:, :, None], values, stand_in)
+
+
 def q_target(r_t: Tensor, discount_t: Tensor, v_t: Tensor) -> Tensor:
     """y = r + discount * v (Mnih et al. 2015). All are [B]."""
     return torch.addcmul(r_t, discount_t, v_t)
 
 
-def action_gap(q_tm1: Tensor, a_tm1: Tensor) -> Tensor:
-    """max Q - Q(a) (Bellemare et al. 2016), clipped at 1. [B, A] -> [B]."""
-    return (q_tm1.amax(1) - take(q_tm1, a_tm1)).clamp(max=1)
+def action_gap(q_tm1: Tensor, a_tm1: Tensor, limit: Any = 1.0) -> Tensor:
+    """max Q - Q(a) (Bellemare et al. 2016), up to a limit. [B, A] -> [B]."""
+    return (q_tm1.amax(1) - take(q_tm1, a_tm1)).clamp(max=limit)
 
 
 def categorical_target(r_t: Tensor, discount_t: Tensor, p_t: Tensor, support: Tensor) -> Tensor:

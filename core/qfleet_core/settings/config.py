@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from qfleet_core.errors import QfleetError, did_you_mean
-from qfleet_core.settings import quantities
+from qfleet_core.settings import foreign_names, quantities
 
 
 def _widths(value: object) -> object:
@@ -44,7 +44,11 @@ class Config(BaseModel):
     """An Atari game, a Gymnasium id, `module:factory`, `file.py:factory` or a callable."""
     env_args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the environment. Atari takes `mode`, `difficulty` and
-    `full_action_space`."""
+    `full_action_space`, and `obs_type=ram`."""
+    action_mask: bool = True
+    """Obey the environment's action mask, if it gives one."""
+    frame_stack: Annotated[Count, Field(le=64)] | None = None
+    """Observations that the network sees at once. By default 4 of Atari's screens, and else 1."""
     preset: str | None = None
     """A named set of values: fast, long, vector, image, dqn2013, nature, apex, rainbow, cartpole
     or gridworld."""
@@ -78,6 +82,12 @@ class Config(BaseModel):
     """Actor processes. `auto` adds them while the learner waits and drops them while they do."""
     envs_per_actor: Annotated[Count, Field(le=1024)] = 8
     """Environments that each actor steps as one batch."""
+    env_processes: bool = False
+    """Give each environment a process of its own. A trial before training turns this on for
+    simulators that wait, or that cannot share a process."""
+    one_env: bool = False
+    """Never have two environments at once, and so evaluate only at the end. The trial turns this
+    on if a second one fails."""
     shards: Annotated[Count, Field(le=256)] = 1
     """Replay shard processes."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -109,8 +119,12 @@ class Config(BaseModel):
     """What follows each dense layer."""
     layer_norm: bool = False
     """Normalise each dense layer's output."""
-    normalize: bool = False
-    """Centre and scale observations by what the warm-up saw."""
+    normalize: bool | Literal["running"] = False
+    """Centre and scale observations by what the warm-up saw. `running` widens the scales as the
+    run sees more, and tames outliers."""
+    scale_rewards: bool = False
+    """Learn values in a unit that follows the size of the rewards. Scores and Q-values stay in the
+    environment's units."""
     init_std: tuple[Positive, Positive] | None = None
     """Start the dense layers and the head from normal weights of these spreads and zero biases."""
     dueling: bool = False
@@ -221,7 +235,8 @@ class Config(BaseModel):
 
     def __init__(self, /, **settings: Any) -> None:
         for key in settings.keys() - Config.model_fields.keys():
-            raise QfleetError(f"Unknown setting {key!r}.{did_you_mean(key, Config.model_fields)}")
+            hint = foreign_names.hint(key) or did_you_mean(key, Config.model_fields)
+            raise QfleetError(f"Unknown setting {key!r}.{hint}")
         try:
             super().__init__(**settings)
         except ValidationError as error:
