@@ -32,9 +32,10 @@ class RealActor:
     def __init__(self, config: Config, servers: list[rig.ShardProcess], index: int = 0) -> None:
         torch.set_num_threads(1)
         torch.manual_seed(0)
-        weights = QNetwork(config, Atari(str(config.env), config, 0).spec).weights(0)
+        spec = Atari(str(config.env), config, 0).spec
+        weights = QNetwork(config, spec).weights(0)
         self._actor = Actor(
-            config,
+            *(config, spec, index),
             lambda: dataclasses.replace(weights),  # another object counts as new weights
             Writer(SocketLinks(), index),
             np.random.default_rng(index),

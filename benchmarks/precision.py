@@ -31,7 +31,7 @@ def measure(options: Options) -> dict:
     states: list[np.ndarray] = []
     for name, q_values in (("fp32", policy.batch_q_values), ("int8", quantized)):
         rng, result = np.random.default_rng(0), Scores()
-        envs = EnvBatch(config, _EPISODES, rng)
+        envs = EnvBatch(config, policy.spec, range(_EPISODES), rng)
         for step, _ in enumerate(play(envs, q_values, config, rng, result)):
             if name == "fp32" and step % 20 == 0:
                 states.append(envs.observations.copy())

@@ -97,7 +97,10 @@ class RandomPlay:
 
 def random_play(plan: Plan, steps: int = 4096) -> RandomPlay:
     config, rng = plan.config, np.random.default_rng(0)
-    env, buffer = make_env(config, seed=0), NStepBuffer(plan.spec, config.gamma, config.n_step)
+    env, buffer = (
+        make_env(config, plan.spec, seed=0),
+        NStepBuffer(plan.spec, config.gamma, config.n_step),
+    )
     frame = env.reset()
     buffer.begin(frame)
     cuts, played = [], []

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from qfleet.api import plan_only
-from qfleet_actors.envs.base import Outcome
+from qfleet_actors.envs.base import Outcome, random_action
 from qfleet_actors.envs.catalog import make_env
 from qfleet_actors.nstep_buffer import NStepBuffer
 from qfleet_core.agent import td
@@ -167,12 +167,19 @@ def plan_for(target, /, **settings):
     return plan_only(target, **{"in_process": True, "seed": 0} | settings)
 
 
+def answer(envs, action=None):
+    """What a batch's first environment gives for this action, or for a reset."""
+    envs.reset(0) if action is None else envs.step(0, action)
+    ((_, result),) = envs.results()
+    return result
+
+
 def segment_of_play(plan, steps, seed=0):
-    env, rng = make_env(plan.config, seed), np.random.default_rng(seed)
+    env, rng = make_env(plan.config, plan.spec, seed), np.random.default_rng(seed)
     buffer = NStepBuffer(plan.spec, plan.config.gamma, plan.config.n_step)
     buffer.begin(env.reset())
-    for action in rng.integers(plan.spec.actions, size=steps).tolist():
-        outcome = env.step(action)
+    for _ in range(steps):
+        outcome = env.step(action := random_action(env, rng))
         buffer.add(action, outcome, 0.0, 0.0)
         if outcome.over:
             buffer.begin(env.reset())

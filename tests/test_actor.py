@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from probes import NUMBERS, Numbered, decode, plan_for, segment_of_play
+from probes import NUMBERS, Numbered, answer, decode, plan_for, segment_of_play
 from qfleet_actors import exploration
 from qfleet_actors.acting import actor_inference
 from qfleet_actors.actor import Actor
@@ -18,6 +18,7 @@ from qfleet_core.agent.network import QNetwork
 from qfleet_core.data.spec import Spec
 from qfleet_core.data.transitions import Transitions
 from qfleet_core.roles import REPEATABLE, Directive
+from qfleet_core.settings.config import Config
 from qfleet_replay.protocol import Ack
 from qfleet_replay.transport import LocalLinks, LocalPort
 from qfleet_replay.writer import Writer
@@ -26,7 +27,13 @@ from qfleet_replay.writer import Writer
 def make_actor(plan, network=None):
     weights = (network or QNetwork(plan.config, plan.spec)).weights(0)
     return Actor(
-        plan.config, lambda: weights, Writer(LocalLinks()), np.random.default_rng(0), REPEATABLE
+        plan.config,
+        plan.spec,
+        0,
+        lambda: weights,
+        Writer(LocalLinks()),
+        np.random.default_rng(0),
+        REPEATABLE,
     )
 
 
@@ -112,16 +119,17 @@ class Flicker:
 def test_each_stack_equals_what_the_actor_saw(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr("qfleet_actors.envs.batch.make_env", lambda *_: Flicker(rng))
-    envs, buffer = EnvBatch(None, 1, rng), NStepBuffer(Flicker.spec, 0.9, n_step=3)
+    envs = EnvBatch(Config(env=""), Flicker.spec, range(1), rng)
+    buffer = NStepBuffer(Flicker.spec, 0.9, n_step=3)
     saw, saw_next, cuts = [], [], []
-    buffer.begin(envs.reset(0))
+    buffer.begin(answer(envs))
     for _ in range(300):
         saw.append(envs.observations[0].copy())
-        outcome = envs.step(0, 0)
+        outcome = answer(envs, 0)
         saw_next.append(envs.observations[0].copy())
         buffer.add(0, outcome, 0, 0)
         if outcome.over:
-            buffer.begin(envs.reset(0))
+            buffer.begin(answer(envs))
         if len(buffer) > 2 and rng.random() < 0.05:
             cuts.append(buffer.cut(len(buffer) - 2)[:2])
     segment = Transitions.join([*cuts, buffer.cut(len(buffer))[:2]])

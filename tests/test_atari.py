@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from gymnasium.wrappers import AtariPreprocessing
 
-from probes import plan_for
+from probes import answer, plan_for
 from qfleet import QfleetError
+from qfleet_actors.envs.atari import Atari
 from qfleet_actors.envs.batch import EnvBatch
 from qfleet_actors.envs.catalog import find_game, make_env
 from qfleet_actors.evaluator import play
@@ -30,7 +31,7 @@ def test_frames_equal_gymnasiums_preprocessing(game, protocol, skip):
     sticky = 0.25 * (protocol == "sticky")
     raw = gymnasium.make(f"ALE/{game}-v5", frameskip=1, repeat_action_probability=sticky)
     theirs = AtariPreprocessing(raw, frame_skip=skip)
-    ours = make_env(Config(env=game, protocol=protocol, frame_skip=skip), seed=7)
+    ours = Atari(find_game(game).rom, Config(env=game, protocol=protocol, frame_skip=skip), seed=7)
     assert ours.spec.actions == theirs.action_space.n
     np.testing.assert_array_equal(ours.reset(), theirs.reset(seed=7)[0])
     for action in np.random.default_rng(0).integers(ours.spec.actions, size=500).tolist():
@@ -60,7 +61,8 @@ def test_frames_equal_gymnasiums_preprocessing(game, protocol, skip):
     ],
 )
 def test_every_spelling_takes_four_frames_a_step(name, rom, protocol):
-    env = make_env(plan_for(name).config, seed=0)
+    plan = plan_for(name)
+    env = make_env(plan.config, plan.spec, seed=0)
     assert find_game(name).rom == rom
     assert env.ale.getFloat("repeat_action_probability") == 0.25 * (protocol == "sticky")
     env.reset()
@@ -86,18 +88,22 @@ def test_a_game_for_two_players_is_refused_in_one_line(tmp_path, name):
 
 def test_the_score_is_neither_clipped_nor_cut_at_a_lost_life():
     config, rng = Config(env="space_invaders", life_loss_terminal=True), np.random.default_rng(0)
-    envs, outcomes = EnvBatch(config, 1, rng), []
-    envs.reset(0)
+    envs, outcomes = EnvBatch(config, plan_for(config).spec, range(1), rng), []
+    answer(envs)
     while not (outcomes and outcomes[-1].over):
-        outcomes.append(envs.step(0, int(rng.integers(6))))
+        outcomes.append(answer(envs, int(rng.integers(6))))
     assert sum(outcome.terminal for outcome in outcomes) == 3
     assert {outcome.reward for outcome in outcomes} == {0, 1}
-    assert envs.scores[0] == sum(o.score for o in outcomes) >= 5 * sum(o.reward for o in outcomes)
+    assert (
+        envs.episodes[0].score
+        == sum(o.score for o in outcomes)
+        >= 5 * sum(o.reward for o in outcomes)
+    )
 
 
 def test_the_frame_limit_is_no_terminal(monkeypatch):
     monkeypatch.setattr("qfleet_actors.envs.atari.MAX_FRAMES", 100)
-    env = make_env(Config(env="pong", noop_max=0), seed=0)
+    env = Atari("pong", Config(env="pong", noop_max=0), seed=0)
     env.reset()
     outcomes = [env.step(0) for _ in range(25)]
     assert [o.over for o in outcomes] == [False] * 24 + [True]
@@ -107,5 +113,6 @@ def test_the_frame_limit_is_no_terminal(monkeypatch):
 def test_a_policy_that_never_fires_is_cut_off_and_counted():
     config = Config(env="breakout", eval_episodes=3, eval_max_steps=200)
     rng, result = np.random.default_rng(0), Scores()
-    list(play(EnvBatch(config, 2, rng), lambda s: np.zeros((len(s), 4)), config, rng, result))
-    assert result == Scores([0, 0, 0], capped=3, steps=600)
+    envs = EnvBatch(config, plan_for(config).spec, range(2), rng)
+    list(play(envs, lambda s: np.zeros((len(s), 4)), config, rng, result))
+    assert result == Scores([0, 0, 0], capped=3, steps=600, infos=[{}] * 3)

@@ -13,7 +13,9 @@ class Watched:
     def __init__(self, **settings):
         plan = plan_for("MountainCar-v0", eval_share=0.1, **settings)  # games of 200 steps
         self.network = QNetwork(plan.config, plan.spec)
-        self.evaluator = Evaluator(plan.config, lambda: self.weights, np.random.default_rng(0))
+        self.evaluator = Evaluator(
+            plan.config, plan.spec, lambda: self.weights, np.random.default_rng(0)
+        )
         self.updates = 0
 
     def plays(self, **directive):

@@ -94,7 +94,10 @@ def test_atari_through_gymnasiums_own_preprocessing(tmp_path):
     assert about["observation"] == {"shape": [4, 84, 84], "dtype": "uint8", "flatten": False}
     assert b"layers.py" not in (tmp_path / "model.onnx").read_bytes()
 
-    theirs, ours = runpy.run_path(EXAMPLE)["make_env"](about), make_env(policy.config, seed=5)
+    theirs, ours = (
+        runpy.run_path(EXAMPLE)["make_env"](about),
+        make_env(policy.config, policy.spec, seed=5),
+    )
     theirs.reset(seed=5)
     ours.reset()
     actions = np.random.default_rng(0).integers(6, size=60).tolist()
@@ -113,7 +116,7 @@ def test_the_example_plays_with_no_qfleet_ray_or_torch(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", code, tmp_path / "model.onnx"])
     expected = []
     for seed in range(3):
-        env = make_env(policy.config, seed)
+        env = make_env(policy.config, policy.spec, seed)
         outcomes = [env.step(policy.act(env.reset()))]
         while not outcomes[-1].over:
             outcomes.append(env.step(policy.act(outcomes[-1].frame)))

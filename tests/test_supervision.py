@@ -13,6 +13,7 @@ import psutil
 from live import QFLEET, TESTS, Live, role_in, wait_for
 
 TRAIN = ("train", "probes:Troubled", "--actors", "1", "--steps", "1e9", "--device", "cpu")
+TRAIN += ("--set", "env_processes=false")  # the tests find an environment by its role's pid
 SETTINGS = ("--warmup", "100", "--set", "hidden=16", "loss=probes:troubled_loss", "eval_share=1")
 
 

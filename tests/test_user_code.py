@@ -47,7 +47,8 @@ SPACES = {
 def test_any_observation_space_trains(train, name):
     space, cues, kind = SPACES[name]
     factory = functools.partial(Cue, space, cues, first_action=-1)
-    policy = qfleet.load_policy(train(factory, **QUICK), env=factory)
+    torso = {"network": "small"} if kind == "image" and name != "channels_last" else {}
+    policy = qfleet.load_policy(train(factory, **QUICK, **torso), env=factory)
     assert policy.spec.kind == kind
     assert [policy.act(cue) for cue in cues] == [-1, 0, 1]
     assert policy.evaluate(10).mean == 1
@@ -161,7 +162,8 @@ def test_training_leaves_the_users_torch_as_it_was(train):
 
 def test_the_recipe_follows_the_kind_of_environment():
     presets = [plan_for(target).config.preset for target in ("pong", PixelCatch, "Acrobot-v1")]
-    assert presets == ["long", "image", "vector"]
+    assert presets == ["long", "vector", "vector"]
+    assert plan_for(PixelCatch, env_args={"cell": 4}).config.preset == "image"
     assert plan_for("Acrobot-v1").config.until_score == -100
     assert plan_for("Acrobot-v1", steps=99).config.until_score is None
     assert plan_for("space_invaders", preset="dqn2013").config.frame_skip == 3

@@ -46,7 +46,7 @@ def _pictures(config: Config) -> Pictures:
         return "whole"
     if network is None and config.preset:
         network = presets.PRESETS[config.preset].get("network")
-    return "auto" if network in (None, "mlp") else "anywhere"
+    return "auto" if network in (None, "mlp") and not config.shift_share else "anywhere"
 
 
 @contextlib.contextmanager
