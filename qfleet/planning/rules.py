@@ -97,6 +97,12 @@ _NEEDS = (
         lambda c: "rmsprop" in c.optimizer,
         "optimizer is an RMSProp",
     ),
+    _Need(
+        ("impala_width", "spectral_norm"),
+        ("network",),
+        lambda c: c.network == "impala",
+        "network is impala",
+    ),
     _Need(("activation", "layer_norm"), ("hidden",), lambda c: bool(c.hidden), "hidden has layers"),
     _Need(
         ("alpha", "beta", "beta_steps", "first_priority"),

@@ -4,7 +4,7 @@ Each says here what the rest must know of it. Planning reads that, and does not 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from qfleet_core.agent.parts import is_capturable
@@ -40,15 +40,19 @@ class Torso:
 
 
 @dataclass(frozen=True)
-class ConvTorso(Torso):
+class ImageTorso(Torso):
     side: int  # larger images are averaged down to about this
-    layers: tuple[tuple[int, int, int], ...]  # channels, kernel, stride
-    smallest_map: int = 7
 
     needs_images = True
 
     def pooling(self, shape: Shape) -> tuple[int, int]:
         return max(1, round(shape[1] / self.side)), max(1, round(shape[2] / self.side))
+
+
+@dataclass(frozen=True)
+class ConvTorso(ImageTorso):
+    layers: tuple[tuple[int, int, int], ...]  # channels, kernel, stride
+    smallest_map: int = 7
 
     def worth_quantizing(self, shape: Shape) -> bool:
         return min(self.side, *shape[1:]) >= 64  # smaller ones are cheap beside an emulator
@@ -74,6 +78,17 @@ class SparseTorso(ConvTorso):
         return SparseConvolutions(shape, self.layers, self.smallest_map)
 
 
+@dataclass(frozen=True)
+class ImpalaTorso(ImageTorso):
+    width: int = 1
+    spectral_norm: bool = False
+
+    def build(self, shape: Shape) -> "nn.Module":
+        from qfleet_core.agent.impala import Impala
+
+        return Impala(shape, self.width, self.spectral_norm)
+
+
 class UserTorso(Torso):
     def __init__(self, code: Callable[..., Any]) -> None:
         self._code = code
@@ -92,8 +107,14 @@ TORSOS = {
     "small": ConvTorso(42, ((16, 4, 2), (32, 4, 2))),
     "dqn2013": ConvTorso(84, ((16, 8, 4), (32, 4, 2))),
     "nature": ConvTorso(84, ((32, 8, 4), (64, 4, 2), (64, 3, 1))),
+    "impala": ImpalaTorso(84),
 }
 
 
 def torso_of(config: Config) -> Torso:
-    return TORSOS[config.network] if isinstance(config.network, str) else UserTorso(config.network)
+    if not isinstance(config.network, str):
+        return UserTorso(config.network)
+    torso = TORSOS[config.network]
+    if isinstance(torso, ImpalaTorso):
+        return replace(torso, width=config.impala_width, spectral_norm=config.spectral_norm)
+    return torso

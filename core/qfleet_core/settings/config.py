@@ -111,8 +111,12 @@ class Config(BaseModel):
 
     # Network
     network: Code = "mlp"
-    """The torso: mlp, sparse, sparse_wide, small, dqn2013, nature, or your own as `module:name`,
-    `file.py:name` or a callable."""
+    """The torso: mlp, sparse, sparse_wide, small, dqn2013, nature, impala, or your own as
+    `module:name`, `file.py:name` or a callable."""
+    impala_width: Annotated[Count, Field(le=16)] = 1
+    """Multiplies the channels of the impala torso, which are 16, 32 and 32."""
+    spectral_norm: bool = False
+    """Divide each residual convolution of the impala torso by its largest singular value."""
     hidden: Widths = (128, 128)
     """Widths of the dense layers between the torso and the head."""
     activation: Literal["relu", "tanh"] = "relu"
