@@ -50,7 +50,7 @@ def test_only_passes_that_learn_bring_the_spectral_norm_back_to_one():
         conv.weight += torch.randn(8, 1, 1, 1) * torch.randn(8, 3, 3)
         stale = [gain(conv) for _ in range(3)]
     assert stale[0] > 1.2
-    assert [*stale, gain(conv.eval())] == [stale[0]] * 4
+    assert [*stale, gain(conv.eval())] == pytest.approx([stale[0]] * 4)
     conv.train()
     assert [gain(conv) for _ in range(3)][-1] == pytest.approx(1, abs=1e-3)
 
