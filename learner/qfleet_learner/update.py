@@ -28,9 +28,10 @@ class TDLoss:
         x_tm1, x_t = self._augment(online.input(batch.s_tm1)), online.input(batch.s_t)
         with torch.no_grad():
             out_t = self._rule.bootstrap(x_t, online, target)
-            y = online.head.target(batch.r_t, batch.discount_t, out_t)
         out_tm1 = online.outputs(x_tm1)
         with torch.no_grad():
+            r_t = self._rule.shaped_reward(batch, x_tm1, out_tm1, online)
+            y = online.head.target(r_t, batch.discount_t, out_t)
             y = self._rule.adjust(y, out_tm1, batch.a_tm1)
         return online.head.loss(td.take(out_tm1, batch.a_tm1), y)
 

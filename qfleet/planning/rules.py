@@ -35,7 +35,14 @@ class _Need(NamedTuple):
     text: str
 
 
+def _suits_munchausen(config: Config) -> bool:
+    """It adds to the head's outputs, so those must be returns."""
+    own = any(map(is_own, (config.head, config.target_rule, config.loss)))
+    return config.distribution != "c51" and not own
+
+
 _KIND_OF_HEAD = ("distribution", "head")
+_DECIDE_MUNCHAUSEN = (*_KIND_OF_HEAD, "target_rule", "loss")
 _NEEDS = (
     _Need(("cut_returns",), ("n_step",), lambda c: c.n_step > 1, "n_step is above 1"),
     _Need(("tau",), ("target",), lambda c: c.target == "polyak", "target is polyak"),
@@ -43,7 +50,7 @@ _NEEDS = (
     _Need(
         ("atoms",),
         _KIND_OF_HEAD,
-        lambda c: c.distribution != "off" or is_own(c.head),
+        lambda c: c.distribution in ("c51", "quantile") or is_own(c.head),
         "distribution is c51 or quantile",
     ),
     _Need(
@@ -52,6 +59,32 @@ _NEEDS = (
         lambda c: c.distribution == "c51" or is_own(c.head),
         "distribution is c51",
     ),
+    _Need(
+        ("iqn_samples",),
+        _KIND_OF_HEAD,
+        lambda c: c.distribution == "iqn" and not is_own(c.head),
+        "distribution is iqn",
+    ),
+    _Need(
+        ("dueling_streams",),
+        ("dueling", "hidden", "head"),
+        lambda c: c.dueling and bool(c.hidden) and not is_own(c.head),
+        "dueling is on, hidden has layers and head is a built-in one",
+    ),
+    _Need(
+        ("munchausen",),
+        _DECIDE_MUNCHAUSEN,
+        _suits_munchausen,
+        "the head, the target rule and the loss are built-in ones, and distribution is not c51",
+    ),
+    _Need(
+        ("munchausen_temperature",),
+        ("munchausen", *_DECIDE_MUNCHAUSEN),
+        lambda c: c.munchausen > 0 and _suits_munchausen(c),
+        "munchausen is above 0",
+    ),
+    # Both widen the action gaps, and together they would do so without end.
+    _Need(("advantage_learning",), ("munchausen",), lambda c: not c.munchausen, "munchausen is 0"),
     _Need(
         ("loss",),
         _KIND_OF_HEAD,
@@ -114,8 +147,11 @@ _NEEDS = (
     _Need(
         ("epsilon_start", "epsilon_final", "epsilon_steps"),
         ("exploration",),
-        lambda c: c.exploration == "linear",
-        "exploration is linear",
+        lambda c: c.exploration in ("linear", "exponential"),
+        "exploration is linear or exponential",
+    ),
+    _Need(
+        ("epsilon_until",), ("exploration",), lambda c: c.exploration != "off", "exploration is on"
     ),
     _Need(
         ("address", "dashboard", "hang_timeout"),

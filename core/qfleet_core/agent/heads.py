@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qfleet_core.agent import td
+from qfleet_core.agent.implicit_quantiles import AtLevels
 from qfleet_core.agent.layers import NoisyLinear
 from qfleet_core.agent.parts import require_subclass
 from qfleet_core.settings.config import Config
@@ -22,15 +23,23 @@ class Head(NoisyLinear):
     ) -> None:
         super().__init__(features, (actions + config.dueling) * (atoms or 1), config.noise)
         self.actions, self.atoms, self.dueling = actions, atoms, config.dueling
+        self._two_streams = config.dueling_streams
 
     def forward(self, features: Tensor) -> Tensor:
+        if not self.dueling:
+            return self._dense(features)
+        if self._two_streams:
+            first, second = features.chunk(2, dim=-1)
+            value, advantages = self._dense(first)[:, :1], self._dense(second)[:, 1:]
+        else:
+            value, advantages = self._dense(features).split_with_sizes([1, self.actions], dim=1)
+        return advantages + (value - advantages.mean(1, keepdim=True))
+
+    def _dense(self, features: Tensor) -> Tensor:
         out = super().forward(features)
-        if self.atoms:
-            out = out.unflatten(1, (-1, self.atoms))
-        if self.dueling:
-            value, advantages = out.split_with_sizes([1, self.actions], dim=1)
-            out = advantages + (value - advantages.mean(1, keepdim=True))
-        return out
+        if out.dim() == 3:  # a row of features for each quantile level
+            return out.transpose(1, 2)
+        return out.unflatten(1, (-1, self.atoms)) if self.atoms else out
 
     def q_values(self, outputs: Tensor) -> Tensor:
         """The expected returns: outputs without their axis of atoms."""
@@ -141,7 +150,41 @@ class QuantileHead(ValueHead):
         return td.quantile_loss(out_tm1, target), (target - out_tm1.detach()).mean(1).abs()
 
 
-_HEADS = {"off": ScalarHead, "c51": CategoricalHead, "quantile": QuantileHead}
+class ImplicitQuantileHead(ValueHead):
+    """IQN (Dabney et al. 2018): the returns at levels that each pass draws anew.
+
+    An action's outputs are its K returns and then their K levels. So the loss knows the levels of
+    the pass that it is given, whichever other passes came between.
+    """
+
+    capturable = True
+
+    def forward(self, x: AtLevels) -> Tensor:  # type: ignore[override]
+        returns = super().forward(x.features)
+        return torch.cat([returns, x.levels[:, None].expand_as(returns)], 2)
+
+    def q_values(self, outputs: Tensor) -> Tensor:
+        returns, _ = outputs.chunk(2, dim=-1)
+        return returns.mean(-1)
+
+    def target(self, r_t: Tensor, discount_t: Tensor, out_t: Tensor) -> Tensor:
+        z_t, _ = out_t.chunk(2, dim=1)
+        return td.q_target(r_t[:, None], discount_t[:, None], z_t)
+
+    def loss(self, out_tm1: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The priority is the mean absolute error over all pairs (Clark et al. 2025)."""
+        z_tm1, levels = out_tm1.chunk(2, dim=1)
+        z_tm1, target = self.in_units(z_tm1), self.in_units(target)
+        errors = target[:, None, :] - z_tm1.detach()[:, :, None]
+        return td.quantile_loss(z_tm1, target, levels.detach()), errors.abs().mean((1, 2))
+
+
+_HEADS = {
+    "off": ScalarHead,
+    "c51": CategoricalHead,
+    "quantile": QuantileHead,
+    "iqn": ImplicitQuantileHead,
+}
 
 
 def make_head(config: Config, features: int, actions: int) -> Head:

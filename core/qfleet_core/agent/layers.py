@@ -1,19 +1,33 @@
 """Dense layers: the hidden ones of a network, and the kinds that torch does not have."""
 
+import itertools
 import math
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from qfleet_core.agent.implicit_quantiles import ImplicitQuantiles
 from qfleet_core.kernels.scatter import can_scatter, scatter
 from qfleet_core.kernels.sparse_layout import dense_layout
 from qfleet_core.settings.config import Config
 
 
-def hidden_layers(config: Config, inputs: int, sparse_inputs: bool) -> nn.Sequential:
+def hidden_layers(config: Config, inputs: int, sparse: bool, learned: bool) -> nn.Sequential:
+    """The inputs are `sparse` if most are 0, and `learned` unless they are the observation."""
+    widths = [inputs, *config.hidden]
+    widths[-1] *= 2 if config.dueling_streams else 1  # side by side, they take one product
+    if config.distribution != "iqn":
+        return _stack(config, widths, sparse)
+    # The levels enter before the last layer, but never scale an observation, which may be all 0.
+    at = min(max(len(widths) - 2, 0 if learned else 1), len(widths) - 1)
+    layers, rest = _stack(config, widths[: at + 1], sparse), _stack(config, widths[at:], False)
+    return layers.append(ImplicitQuantiles(widths[at], config.iqn_samples, rest))
+
+
+def _stack(config: Config, widths: list[int], sparse_inputs: bool) -> nn.Sequential:
     layers = nn.Sequential()
-    for units in config.hidden:
+    for inputs, units in itertools.pairwise(widths):
         layer: nn.Linear
         if config.noise:
             layer = NoisyLinear(inputs, units, config.noise)
@@ -26,7 +40,7 @@ def hidden_layers(config: Config, inputs: int, sparse_inputs: bool) -> nn.Sequen
         if config.layer_norm:
             layers.append(nn.LayerNorm(units))
         layers.append(nn.ReLU() if config.activation == "relu" else nn.Tanh())
-        inputs, sparse_inputs = units, False
+        sparse_inputs = False
     return layers
 
 
@@ -54,7 +68,7 @@ class SparseLinear(nn.Linear):
 
 
 class NoisyLinear(nn.Linear):
-    """Factorised Gaussian noise on the weights (Fortunato et al. 2018), drawn for each row.
+    """Factorised Gaussian noise on the weights (Fortunato et al. 2018), drawn for each state.
 
     With a sigma of 0 it is a plain dense layer.
     """
@@ -76,5 +90,6 @@ class NoisyLinear(nn.Linear):
 
 
 def _noise_like(x: Tensor) -> Tensor:
-    noise = torch.randn_like(x)
+    """A state's quantile levels share their noise, or their mean would average it away."""
+    noise = torch.randn_like(x if x.dim() == 2 else x[:, :1])
     return noise.abs().sqrt().copysign(noise)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from qfleet_core.agent import td
 from qfleet_core.agent.heads import make_head
+from qfleet_core.agent.implicit_quantiles import ImplicitQuantiles
 from qfleet_core.agent.input_layer import InputLayer
 from qfleet_core.agent.layers import NoisyLinear, hidden_layers, initialise
 from qfleet_core.agent.packed import Inputs, JoinedTorsos, PackedInput
@@ -34,7 +35,8 @@ class QNetwork(nn.Module):
         with torch.no_grad():
             features = self.torso.eval()(self.input.blank(2))[0].numel()
         self.spec = spec
-        self.dense = hidden_layers(config, features, torso.sparse_features and not spec.packed)
+        sparse = torso.sparse_features and not spec.packed
+        self.dense = hidden_layers(config, features, sparse, bool(list(self.torso.parameters())))
         self.head = make_head(config, (features, *config.hidden)[-1], spec.actions)
         initialise(self.head, config.init_std and config.init_std[1])
         self.capturable = torso.capturable and is_capturable(self.head)
@@ -54,8 +56,8 @@ class QNetwork(nn.Module):
         return outputs if legal is None else td.only_legal(outputs, legal)
 
     def _unmasked(self, x: Tensor | Inputs) -> Tensor:
-        features = self.dense(self.torso(x).flatten(1))
-        device = features.device.type
+        features = self.torso(x).flatten(1)
+        device, features = features.device.type, self.dense(features)
         if not torch.is_autocast_enabled(device):
             return self.head(features)
         # Actions differ by less than bf16 resolves, so the head stays in fp32.
@@ -63,8 +65,11 @@ class QNetwork(nn.Module):
             return self.head(features.float())
 
     def set_noise(self, on: bool) -> "QNetwork":
+        """Off, nothing is drawn: layers are not noisy, and quantile levels are fixed."""
         for layer in self.modules():
-            if isinstance(layer, NoisyLinear):
+            if isinstance(layer, ImplicitQuantiles):
+                layer.random = on
+            elif isinstance(layer, NoisyLinear):
                 layer.noisy = on and layer.has_noise
         return self
 

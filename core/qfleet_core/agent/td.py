@@ -45,6 +45,28 @@ def action_gap(q_tm1: Tensor, a_tm1: Tensor, limit: Any = 1.0) -> Tensor:
     return (q_tm1.amax(1) - take(q_tm1, a_tm1)).clamp(max=limit)
 
 
+def log_policy(q: Tensor, temperature: Any, legal: Tensor | None = None) -> Tensor:
+    """log softmax(Q / temperature) over the legal actions. All are [B, A]."""
+    logits = q / temperature
+    if legal is not None:  # with -inf, a last state with no legal action would give NaN
+        logits = torch.where(legal, logits, torch.finfo(logits.dtype).min)
+    return logits.log_softmax(1)
+
+
+def soft_value(z_t: Tensor, log_pi_t: Tensor, temperature: Any) -> Tensor:
+    """The sum of pi * (z - temperature * log pi) over actions (Vieillard et al. 2020, eq. 2).
+
+    [B, A] -> [B], or [B, A, K] -> [B, K]. `log_pi_t` is [B, A].
+    """
+    pi = log_pi_t.exp() if z_t.dim() == 2 else log_pi_t.exp()[:, :, None]
+    return (pi * z_t - temperature * torch.xlogy(pi, pi)).sum(1)
+
+
+def munchausen_term(log_pi_tm1: Tensor, a_tm1: Tensor, temperature: Any, limit: Any) -> Tensor:
+    """temperature * log pi(a), down to -limit (Vieillard et al. 2020). [B, A] -> [B]."""
+    return (temperature * take(log_pi_tm1, a_tm1)).clamp(min=-limit)
+
+
 def categorical_target(r_t: Tensor, discount_t: Tensor, p_t: Tensor, support: Tensor) -> Tensor:
     """Move the distribution `p_t` [B, K] and project it back on `support` [K].
 
@@ -61,11 +83,19 @@ def categorical_loss(logits_tm1: Tensor, target: Tensor) -> Tensor:
     return (torch.xlogy(target, target) - target * logits_tm1.log_softmax(1)).sum(1)
 
 
-def quantile_loss(z_tm1: Tensor, target: Tensor) -> Tensor:
-    """Quantile Huber loss with kappa 1 (Dabney et al. 2018, eq. 10), [B, K] -> [B]."""
-    count = z_tm1.shape[1]
-    levels = (torch.arange(count, device=z_tm1.device) + 0.5) / count
+def even_levels(count: int, device: torch.device) -> Tensor:
+    """The middles of `count` equal slices of probability."""
+    return (torch.arange(count, device=device) + 0.5) / count
+
+
+def quantile_loss(z_tm1: Tensor, target: Tensor, levels: Tensor | None = None) -> Tensor:
+    """Quantile Huber loss with kappa 1 (Dabney et al. 2018, eq. 10), [B, K] -> [B].
+
+    `levels` [B, K] are those of `z_tm1`. By default they are evenly spaced.
+    """
+    if levels is None:
+        levels = even_levels(z_tm1.shape[1], z_tm1.device)
     predicted, wanted = torch.broadcast_tensors(z_tm1[:, :, None], target[:, None, :])
-    tilt = (levels[:, None] - (wanted < predicted).float()).abs()
+    tilt = (levels[..., None] - (wanted < predicted).float()).abs()
     huber = torch.nn.functional.huber_loss(predicted, wanted, reduction="none")
     return (tilt * huber).mean(2).sum(1)

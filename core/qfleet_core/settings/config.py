@@ -50,8 +50,8 @@ class Config(BaseModel):
     frame_stack: Annotated[Count, Field(le=64)] | None = None
     """Observations that the network sees at once. By default 4 of Atari's screens, and else 1."""
     preset: str | None = None
-    """A named set of values: fast, long, vector, image, dqn2013, nature, apex, rainbow, cartpole
-    or gridworld."""
+    """A named set of values: fast, long, vector, image, dqn2013, nature, apex, rainbow, btr,
+    cartpole or gridworld."""
     protocol: Literal["classic", "sticky"] = "classic"
     """Atari: `sticky` repeats the last action on a quarter of the frames."""
     frame_skip: Annotated[Count, Field(le=60)] = 4
@@ -133,9 +133,11 @@ class Config(BaseModel):
     """Start the dense layers and the head from normal weights of these spreads and zero biases."""
     dueling: bool = False
     """Split the head into a state value and advantages."""
+    dueling_streams: bool = False
+    """Give the state value and the advantages a last hidden layer each."""
     noise: Annotated[Real, Field(ge=0)] = 0.0
     """Above 0, dense layers and the head are noisy, starting from this sigma."""
-    distribution: Literal["off", "c51", "quantile"] = "off"
+    distribution: Literal["off", "c51", "quantile", "iqn"] = "off"
     """Learn a distribution of returns in place of their mean."""
     head: Code | None = None
     """Your own head: a subclass of `qfleet.Head`, as `module:name`, `file.py:name` or the class."""
@@ -145,6 +147,8 @@ class Config(BaseModel):
     """The lowest C51 atom."""
     v_max: Real = 10.0
     """The highest C51 atom."""
+    iqn_samples: Annotated[Count, Field(le=256)] = 8
+    """Quantile levels that IQN draws for each state in training. Evaluation uses 32 fixed ones."""
 
     # Learning
     gamma: Share = 0.99
@@ -158,6 +162,11 @@ class Config(BaseModel):
     advantage_learning: Annotated[Share, Field(lt=1)] = 0.0
     """Lower each target by this share of its action gap, max Q - Q(a), clipped at 1. That widens
     the gaps and leaves the best Q-values as they are."""
+    munchausen: Annotated[Share, Field(lt=1)] = 0.0
+    """Above 0, targets are soft, and each reward gains this share of temperature * log pi(a),
+    clipped at -1. The policy pi is the softmax of Q / temperature."""
+    munchausen_temperature: Annotated[Real, Field(ge=1e-6)] = 0.03
+    """That temperature. With `scale_rewards`, it and the clip are in the rewards' unit."""
     target_rule: Code | None = None
     """Your own rule for the next state's value: a subclass of `qfleet.TargetRule`, named as `head`
     is."""
@@ -214,14 +223,17 @@ class Config(BaseModel):
     """Keep the replay on disk, for restarts and for `resume`."""
 
     # Exploration
-    exploration: Literal["linear", "ladder", "off"] = "linear"
-    """One falling epsilon, Ape-X's fixed epsilon for each environment, or none."""
+    exploration: Literal["linear", "exponential", "ladder", "off"] = "linear"
+    """One epsilon that falls either way, Ape-X's fixed epsilon for each environment, or none."""
     epsilon_start: Share = 1.0
-    """Where the linear schedule starts."""
+    """Where a falling epsilon starts."""
     epsilon_final: Share = 0.05
     """Where it stays."""
     epsilon_steps: Count = 10_000
-    """Steps, over the whole fleet, that it takes to get there."""
+    """Steps, over the whole fleet, that it takes to get there. For `exponential`, the time
+    constant."""
+    epsilon_until: Count | None = None
+    """Take no random actions after this many steps. Noisy layers go on exploring."""
 
     # Evaluation and checkpoints
     eval_share: Annotated[Real, Field(ge=0)] = 0.25
