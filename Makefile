@@ -21,7 +21,7 @@ deploy-check: .venv/installed-dev
 	$(BIN)/pytest tests/deploy_check/check_*.py $(ARGS)
 
 # Each part is meant to end within 10 minutes on one H100 with 16 cores.
-GPU_RUNS := $(addprefix gpu-check-,presets fleet pong games benchmark)
+GPU_RUNS := $(addprefix gpu-check-,presets fleet pong games benchmark btr)
 CHECK_DEVICE ?= cuda
 .PHONY: gpu-found gpu-check-engine $(GPU_RUNS)
 

@@ -1,4 +1,7 @@
-"""The learner, fed by real shards, against a plain PyTorch loop: samples a second."""
+"""The learner, fed by real shards, against a plain PyTorch loop: samples a second.
+
+On a GPU it also times the `btr` learner, in the frames a second that it could keep up with.
+"""
 
 import copy
 import dataclasses
@@ -13,6 +16,7 @@ from benchmarks import rig
 from benchmarks.options import Options
 from qfleet.planning import hardware
 from qfleet.planning.plan import Plan
+from qfleet.planning.presets import PRESETS
 from qfleet_core.roles import REAL_TIME, Directive
 from qfleet_learner.learner import Learner
 from qfleet_replay.reader import Reader
@@ -24,22 +28,34 @@ BATCH = 512
 def measure(options: Options) -> dict:
     plan = rig.apex("seaquest")
     device, played = plan.config.device, rig.random_play(plan)
-    threads = hardware.learner_threads(plan.config, plan.spec, plan.hardware.cores)
-    plan = dataclasses.replace(plan, config=plan.config.replace(learner_threads=threads))
-    torch.set_num_threads(threads if device == "cpu" else 1)
     rates = {"qfleet": qfleet_rate(plan, played, options.seconds)}
     if options.peers:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(_threads(plan))
         for name, where in (("eager", "cpu"), ("eager_with_frames_on_the_device", device)):
             rates[name] = _per_second(_eager_loop(plan, played, where), options.seconds)
-    return {
+    btr = {"btr_frames_per_second": btr_rate(options.seconds)} if device == "cuda" else {}
+    return btr | {
         "device": torch.cuda.get_device_name() if device == "cuda" else "cpu",
         "samples_per_second": rates,
         "qfleet_over": {name: rates["qfleet"] / rates[name] for name in rates if name != "qfleet"},
     }
 
 
+def btr_rate(seconds: float, **settings: object) -> float:
+    """The frames a second that would keep the learner busy at the preset's replay ratio."""
+    unpaced = {"preset": "btr", "samples_per_insert": "off", "warmup": 0}
+    plan = rig.apex("breakout", **unpaced | settings)
+    samples = qfleet_rate(plan, rig.random_play(plan), seconds)
+    return samples / PRESETS["btr"]["samples_per_insert"] * plan.config.frame_skip
+
+
+def _threads(plan: Plan) -> int:
+    return hardware.learner_threads(plan.config, plan.spec, plan.hardware.cores)
+
+
 def qfleet_rate(plan: Plan, played: rig.RandomPlay, seconds: float) -> float:
+    plan = dataclasses.replace(plan, config=plan.config.replace(learner_threads=_threads(plan)))
+    torch.set_num_threads(_threads(plan) if plan.config.device == "cpu" else 1)
     with rig.shards(plan) as servers:
         rig.fill(servers, played, plan.config.capacity)
         reader = Reader(SocketLinks(), len(servers), np.random.default_rng(0))

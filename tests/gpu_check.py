@@ -1,60 +1,35 @@
 """What only a real GPU can show: the real command, with its whole fleet on Ray.
 
 pytest collects this file only by name, as `make gpu-check` does. With CHECK_DEVICE=cpu, the
-presets and the fleet run with a CPU learner instead, which tries the checks themselves.
+presets, the fleet and a tiny btr run with a CPU learner instead, which tries the checks themselves.
 """
 
-import contextlib
 import json
 import math
 import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import qfleet
+from benchmarks.learner import btr_rate
+from live import PATIENCE, Live, role_in
 from qfleet.planning.presets import PRESETS
 
 DEVICE = os.environ.get("CHECK_DEVICE", "cuda")
-QFLEET = (sys.executable, "-m", "qfleet")
-PATIENCE = 90 if DEVICE == "cuda" else 300  # seconds for a start, a restart or an end
 UPDATES = 500 if DEVICE == "cuda" else 20
 CATCH = f"{Path(__file__).with_name('probes.py')}:PixelCatch"
 
 
-class Training:
-    """A run of the command, seen through its status."""
-
-    def __init__(self, folder, *arguments):
-        self.run, self._log = qfleet.Run(folder), folder.with_suffix(".log")
-        with self._log.open("w") as log:
-            command = [*QFLEET, *map(str, arguments)]
-            self._process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self._process.kill()  # its Ray ends with it
-        self._process.wait()
-        print(self._log.read_text()[-3000:])
-
-    def until(self, condition):
-        deadline = time.monotonic() + PATIENCE
-        while self._process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(qfleet.QfleetError):  # the folder is not there yet
-                if (status := self.run.status())["state"] == "running" and condition(status):
-                    return status
-            time.sleep(0.2)
-        pytest.fail("the run ended too soon" if self._process.poll() is not None else "timed out")
-
+class Training(Live):
     def ended(self, seconds=PATIENCE):
-        assert self._process.wait(seconds) == 0
-        assert f"learner on {DEVICE}, on Ray" in self._log.read_text()
+        self.process.wait(seconds)
+        assert super().ended() == 0
+        assert f"learner on {DEVICE}, on Ray" in self.log.read_text()
         status = self.run.status()
         assert math.isfinite(status["loss"])
         return status
@@ -68,15 +43,12 @@ def train(tmp_path, env, *options):
     return Training(tmp_path / "run", "train", env, "--out", tmp_path / "run", *options)
 
 
-def learner_in(status):
-    return next(role for role in status["roles"] if role["role"] == "learner")
-
-
 @pytest.mark.parametrize("preset", PRESETS)
 def test_presets(tmp_path, preset):
     env = "seaquest" if "network" in PRESETS[preset] else "CartPole-v1"
     options = ("--preset", preset, "--device", DEVICE, "--steps", "1e9", "--warmup", 2000)
     brief = ("capacity=50000", "eval_share=1", "eval_episodes=1", "eval_max_steps=200")
+    brief += ("batch_size=8",) * (DEVICE == "cpu" and preset == "btr")
     with train(tmp_path, env, *options, "--set", *brief) as training:
         training.until(lambda s: s["updates"] >= UPDATES and s["eval_score"] is not None)
         status = training.stop()
@@ -94,8 +66,8 @@ def test_fleet(tmp_path):
         before = training.until(
             lambda s: sum(r["role"] == "actor" and r["rate"] > 0 for r in s["roles"]) == 2
         )
-        os.kill(learner_in(before)["pid"], signal.SIGKILL)
-        back = training.until(lambda s: s["restarts"] and learner_in(s)["rate"])
+        os.kill(role_in(before, "learner")["pid"], signal.SIGKILL)
+        back = training.until(lambda s: s["restarts"] and role_in(s, "learner")["rate"])
         training.until(lambda s: s["updates"] >= max(before["updates"], back["updates"]) + UPDATES)
         stopped = training.stop()
     assert stopped["restarts"] == 1
@@ -104,6 +76,46 @@ def test_fleet(tmp_path):
         training.until(lambda s: s["updates"] >= stopped["updates"] + UPDATES)
         training.stop()
     assert qfleet.load_policy(training.run).evaluate(50, seed=0).mean > 0.8
+
+
+# Evaluation scores by frames, from results.csv of VIPTankz/BeyondTheRainbowICML (MIT).
+PAPERS_BREAKOUT = {1e6: 2.0, 2e6: 5.0, 4e6: 35.3, 10e6: 173.5, 20e6: 478.2, 40e6: 454.2, 200e6: 602}
+TINY_BTR = {"impala_width": 1, "hidden": 16, "batch_size": 8, "warmup": 64, "capacity": 1000}
+
+
+def test_btr(tmp_path):
+    """It prints every figure before it judges any. CHECK_SECONDS gives a longer curve."""
+    seconds = float(os.environ.get("CHECK_SECONDS", 420 if DEVICE == "cuda" else 40))
+    settings = {"device": DEVICE} | (TINY_BTR if DEVICE == "cpu" else {})
+    options = ("--preset", "btr", "--time", seconds, "--seed", 1, "--set", "eval_episodes=4")
+    options += (f"eval_max_steps={3000 if DEVICE == 'cuda' else 20}",)
+    with train(tmp_path, "breakout", *options, *(f"{k}={v}" for k, v in settings.items())) as live:
+        status = live.ended(seconds + PATIENCE)
+    records, frame_skip = live.run.metrics(), live.run.settings()["frame_skip"]
+
+    print(f"{'frames':>12}{'score':>9}{'paper':>9}   (its scores are interpolated)")
+    curve = [(r["steps"] * frame_skip, r["eval_score"]) for r in records if r["kind"] == "eval"]
+    for frames, score in curve:
+        print(f"{frames:>12,}{score:>9.1f}{papers_breakout(frames):>9.1f}")
+    learning = [r for r in records if r["kind"] == "train" and r["updates"] and r["scores"]]
+    first, last = learning[len(learning) // 4], learning[-1]  # once the fleet has found its size
+    fleet = frame_skip * (last["steps"] - first["steps"])
+    fleet /= last["wall_seconds"] - first["wall_seconds"]
+    print(f"{fleet:,.0f} frames a second with {last['actors']} actors; {status['advice']}")
+    alone = btr_rate(10 if DEVICE == "cuda" else 1, **settings)
+    print(f"{alone:,.0f} frames a second for the learner alone")
+
+    assert status["restarts"] == 0
+    assert curve
+    if DEVICE == "cuda":
+        assert fleet >= 15_000
+        assert alone >= 30_000
+        frames, score = curve[-1]
+        assert score >= papers_breakout(frames) / 3  # one seed, on a steep curve
+
+
+def papers_breakout(frames):
+    return np.interp(frames, list(PAPERS_BREAKOUT), list(PAPERS_BREAKOUT.values()))
 
 
 # From here on, neither a preset nor a device is named.

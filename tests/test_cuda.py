@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import random
 import weakref
 from unittest import mock
 
@@ -23,6 +24,7 @@ from qfleet_learner.update import DQN, TDLoss
 DRAWS = (4, 1, 3, 4, 2, 4)  # batches in each: they go round the slots twice, and most leave room
 SHORT = {"ramp_updates": 12, "lr_decay_updates": 4, "target_every": 5}
 BETA = 0.5
+SMALL_SCREEN = functools.partial(PixelCatch, cell=3)
 ROUNDING = 1e-3  # what a real GPU's kernels may differ by, in a graph and outside it
 
 
@@ -48,18 +50,21 @@ def play(env, batch_size):
 
 
 @functools.cache
-def config_of(preset):
-    env = "seaquest" if "network" in PRESETS[preset] else "Acrobot-v1"
+def config_of(preset, env=None):
+    # On Atari's screens, btr's updates would take a CPU minutes.
+    usual = "seaquest" if "network" in PRESETS[preset] else "Acrobot-v1"
+    env = env or (SMALL_SCREEN if preset == "btr" else usual)
     return env, plan_for(env, preset=preset, device="cpu").config
 
 
 class Case:
     """A preset on a GPU, with its schedules short enough to run their course."""
 
-    def __init__(self, gpu, preset, updates=0, draws=None, **settings):
-        env, config = config_of(preset)
+    def __init__(self, gpu, preset, updates=0, draws=None, env=None, **settings):
+        env, config = config_of(preset, env)
         short = {key: length for key, length in SHORT.items() if getattr(config, key)}
         small = {"batch_size": 4} if gpu.type == "cpu" else {}
+        small |= {"impala_width": 1, "hidden": (16,)} if env is SMALL_SCREEN else {}
         placed = {"device": "cuda", "in_process": False}
         self.config = config.replace(**placed | short | small | settings)
         self.spec, played = play(env, self.config.batch_size)
@@ -142,6 +147,12 @@ def test_captured_updates_equal_eager_ones(gpu, preset):
     assert_equal_updates(Case(gpu, preset))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("gpu", ["real"], indirect=True)
+def test_so_do_btrs_at_their_full_size(gpu):
+    assert_equal_updates(Case(gpu, "btr", env="seaquest"))
+
+
 def own_torso(shape):
     return nn.Sequential(nn.Conv2d(shape[0], 4, 8, 8), nn.BatchNorm2d(4), nn.ReLU())
 
@@ -210,21 +221,54 @@ def test_frozen_random_numbers_would_show(gpu, preset, settings):
     assert distance(case.by_the_engine(SameRandomNumbers), case.eager()) > 30 * ROUNDING
 
 
+class LevelsFromPython(DQN):
+    def update(self, batch):
+        level = random.random()
+        with mock.patch(
+            "torch.rand", lambda *shape, device: torch.full(shape, level, device=device)
+        ):
+            return super().update(batch)
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind", "losses"),
+    [
+        pytest.param({"noise": 0}, DQN, 4, id="levels"),
+        pytest.param({"distribution": "off"}, DQN, 4, id="noise"),
+        pytest.param({"noise": 0, "distribution": "off"}, DQN, 1, id="neither"),
+        pytest.param({"noise": 0}, LevelsFromPython, 1, id="frozen"),
+    ],
+)
+def test_each_replay_of_btrs_graph_draws_its_levels_and_noise_afresh(gpu, settings, kind, losses):
+    """The minibatch and the weights stay the same, so only what is drawn can change the loss."""
+    still = {"optimizer": "sgd", "lr": 1e-30, "network": "small"}
+    case = Case(gpu, "btr", **still | settings)
+    engine, one_batch = case.engine(case.dqn(kind)), case.draws[1]
+    results = [result for _ in range(4) for result in engine.learn(one_batch, BETA)]
+    assert len({result.losses.item() for result in results + engine.finish()}) == losses
+
+
+class NoNoise(DQN):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.online.set_noise(False)
+        self.target.network.set_noise(False)
+
+
 # Each device draws its own random numbers, and Adam would blow rounding errors up.
-COMPARABLE = {"draws": 1, "batch_size": 8, "optimizer": "sgd", "lr": 1e-3}
-COMPARABLE |= {"shift_share": 0, "noise": 0}
+COMPARABLE = {"draws": 1, "batch_size": 8, "optimizer": "sgd", "lr": 1e-3, "shift_share": 0}
 
 
 @pytest.fixture(scope="module", params=PRESETS)
 def on_the_cpu(request):
     case = Case(torch.device("cpu"), request.param, device="cpu", precision="fp32", **COMPARABLE)
-    return request.param, case.eager()
+    return request.param, case.eager(NoNoise)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 0.05), ("auto", 0.25)])
 def test_the_gpu_learns_what_the_cpu_learns(on_the_cpu, gpu, precision, tolerance):
     preset, reference = on_the_cpu
-    ours = Case(gpu, preset, precision=precision, **COMPARABLE).by_the_engine()
+    ours = Case(gpu, preset, precision=precision, **COMPARABLE).by_the_engine(NoNoise)
     assert distance(ours, reference) < tolerance
 
 
@@ -236,6 +280,17 @@ def test_a_gpu_convolves_densely_in_bf16_and_keeps_the_head_in_fp32(gpu, preset)
         part.register_forward_hook(lambda part, inputs, output: seen.append(output.dtype))
     dqn.update(next(case.batches(case.draws[0])))
     assert seen == [torch.bfloat16] * 3 + [torch.float32]
+
+
+def test_btrs_graph_has_its_large_layers_in_bf16_and_its_levels_and_head_in_fp32(gpu):
+    case = Case(gpu, "btr")
+    dqn, seen = case.dqn(), {}
+    for part in (dqn.online.torso, dqn.online.dense, dqn.online.head):
+        part.register_forward_hook(lambda part, inputs, output: seen.update({part: output}))
+    assert case.engine(dqn)._graph
+    torso, (features, levels), head = seen.values()
+    assert torso.dtype == features.dtype == torch.bfloat16
+    assert levels.dtype == head.dtype == torch.float32
 
 
 def test_shifts_move_images_by_each_of_nine_offsets(gpu):

@@ -7,10 +7,13 @@ import pytest
 import torch
 from torch import nn
 
+from own_envs import Guarded
+from probes import plan_for
 from qfleet import td
 from qfleet_core.agent.convolutions import regroup
 from qfleet_core.agent.input_layer import InputLayer
 from qfleet_core.agent.layers import NoisyLinear
+from qfleet_core.agent.packed import Inputs
 from qfleet_core.data.spec import Spec
 from qfleet_core.settings.config import Config
 from qfleet_learner.engine import Engine
@@ -92,6 +95,83 @@ def test_quantile_loss():
     low = 0.25 * (0.125 + 2.0) / 2  # 1.5 is under both, at level 1/4
     high = (1 - 0.75) * (2.5 + 0.5) / 2  # 5 is over both, at level 3/4
     assert (losses.item(), priorities.item()) == pytest.approx((low + high, 0.25))
+
+
+def test_the_quantile_loss_at_given_levels():
+    z_tm1, target = torch.tensor([[1.5, 5.0]] * 2), torch.tensor([[2.0, 4.0, 9.0]] * 2)
+    losses = td.quantile_loss(z_tm1, target, torch.tensor([[0.1, 0.7], [0.9, 0.2]]))
+    # Huber's loss of 1.5 is 0.125 + 2 + 7 from below. That of 5 is 2.5 + 0.5 from above, and 3.5.
+    by_hand = [0.1 * 9.125 + 0.3 * 3 + 0.7 * 3.5, 0.9 * 9.125 + 0.8 * 3 + 0.2 * 3.5]
+    assert (3 * losses).tolist() == pytest.approx(by_hand)
+
+
+class Table(nn.Module):
+    """Stands in for an IQN network: [state][action] has two returns and then their levels."""
+
+    def __init__(self, head, table):
+        super().__init__()
+        self.input, self.head, self.table = nn.Identity(), head, torch.tensor(table)
+
+    def outputs(self, x):
+        return self.table[x.argmax(1)]
+
+
+def test_iqn_loss():
+    spec = Spec("vector", (2,), "float32", actions=2)
+    dqn = DQN(Config(env="", distribution="iqn"), spec, torch.device("cpu"))
+    decoy = [900.0, 900.0, 0.5, 0.5]
+    online = [[decoy, [1.5, 5.0, 0.1, 0.7]], [decoy, decoy]]
+    target = [[decoy, decoy], [[-22.5, 30.0, 0.9, 0.9], [2.0, 6.0, 0.3, 0.4]]]  # y = 2, 4
+    losses, priorities = dqn.loss(batch(), *(Table(dqn.online.head, t) for t in (online, target)))
+    loss = 0.1 * (0.125 + 2.0) / 2 + (1 - 0.7) * (2.5 + 0.5) / 2
+    assert (losses.item(), priorities.item()) == pytest.approx((loss, (0.5 + 2.5 + 3 + 1) / 4))
+
+
+# At a temperature of 1/2, Q-values that are ln(3) / 2 apart give the policy 1/4, 3/4.
+APART = math.log(3) / 2
+ENTROPY = 0.25 * math.log(4) + 0.75 * math.log(4 / 3)
+SOFT = {"munchausen": 0.9, "munchausen_temperature": 0.5}
+SOFT_VALUE = 10 + 0.75 * APART + 0.5 * ENTROPY
+
+
+@pytest.mark.parametrize(
+    ("other", "settings", "unit", "y"),
+    [
+        (APART, {}, 1, 1 + 0.9 * 0.5 * math.log(0.25) + 0.5 * SOFT_VALUE),
+        (900, {}, 1, 1 - 0.9 + 0.5 * SOFT_VALUE),  # clipped
+        (-900, {}, 1, 1 + 0.5 * SOFT_VALUE),  # the action was certain
+        (-900, {"double": True}, 1, 1 + 0.5 * 10),  # and so is the next one
+        (APART, {"scale_rewards": True}, 50, 1 + 0.9 * 0.5 * math.log(0.25) + 0.5 * SOFT_VALUE),
+        (900, {"scale_rewards": True}, 50, 1 - 0.9 + 0.5 * SOFT_VALUE),
+    ],
+)
+def test_munchausen_target(other, settings, unit, y):
+    """Q(s, a) is 0, and `other` is the other action's. All but the reward is in the unit."""
+    online, target = [[other, 0.0], [70.0, 50.0]], [[-900.0, -800.0], [10.0, 10 + APART]]
+    dqn = tabular(online, target, **SOFT | settings)
+    for network in (dqn.online, dqn.target.network) if unit != 1 else ():
+        network.head.set_unit(unit)
+    assert losses_of(dqn, batch(reward=float(unit)))[1].item() == pytest.approx(y)
+
+
+def test_munchausen_mixes_each_quantile_by_the_policy_of_the_means():
+    z_t = torch.tensor([[[-30.0, 50.0], [14 + APART, 6 + APART]]])
+    v_t = td.soft_value(z_t, td.log_policy(z_t.mean(2), 0.5), 0.5)
+    rest = 0.75 * APART + 0.5 * ENTROPY
+    assert v_t[0].tolist() == pytest.approx([-7.5 + 10.5 + rest, 12.5 + 4.5 + rest], rel=1e-5)
+
+
+@pytest.mark.parametrize(("legal_t", "discount"), [([0, 1, 1], 0.5), ([0, 0, 0], 0.0)])
+def test_munchausens_policy_leaves_illegal_actions_out(legal_t, discount):
+    plan = plan_for(Guarded, hidden=(), dueling=False, scale_rewards=False, **SOFT)
+    dqn = DQN(plan.config, plan.spec, torch.device("cpu"))
+    for network, q in ((dqn.online, [APART, 0, 900]), (dqn.target.network, [900, 10, 10 + APART])):
+        network.head.weight.data.zero_()
+        network.head.bias.data.copy_(torch.tensor(q))
+    dqn.online.input.forward = lambda legal: Inputs([torch.zeros(1, 3)], torch.tensor([legal]) > 0)
+    masked = batch(discount=discount)._replace(s_tm1=[1, 1, 0], s_t=legal_t)
+    y = 1 + 0.9 * 0.5 * math.log(0.25) + discount * SOFT_VALUE
+    assert losses_of(dqn, masked)[1].item() == pytest.approx(y)
 
 
 def test_only_the_action_taken_moves_and_by_its_importance_weight():

@@ -51,7 +51,7 @@ def make_plan(
     values |= _beneath(asked, preset, spec, game.rom if game else None, threshold)
     config = Config(**values | given)
     if "shards" not in given:
-        config = config.replace(shards=sizing.shards(config, device, hardware))
+        config = config.replace(shards=sizing.shards(config, spec, device, hardware))
     if config.seed is None:
         config = config.replace(seed=secrets.randbelow(2**31))
     rules.check(config, [key for key in asked.given() if key not in inherited], bool(game))

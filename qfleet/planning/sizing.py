@@ -1,16 +1,25 @@
 """How many actors and shards suit the hardware."""
 
+import math
+
+from qfleet.planning import gpu_pace
 from qfleet.planning.hardware import Hardware, learner_threads
 from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
 from qfleet_core.settings.config import MAX_ACTORS, Config
 
+_SAMPLES_A_SHARD = 60_000  # a second
+_FIRST_ACTORS = 8  # for images on a GPU
+_LONG_WARMUP_SECONDS = 30
 
-def shards(config: Config, device: str, hardware: Hardware) -> int:
+
+def shards(config: Config, spec: Spec, device: str, hardware: Hardware) -> int:
     """One shard cannot serve as many samples as a GPU takes in large batches."""
     if device != "cuda" or config.in_process or config.batch_size < 256:
         return 1
-    return 4 if hardware.autoscaling else min(4, max(1, hardware.cores // 4))
+    pace = gpu_pace.estimate(config, spec)
+    wanted = min(4, math.ceil(pace.samples / _SAMPLES_A_SHARD)) if pace else 4
+    return wanted if hardware.autoscaling else min(wanted, max(1, hardware.cores // 4))
 
 
 def first_actors(config: Config, spec: Spec, hardware: Hardware) -> int:
@@ -25,7 +34,11 @@ def first_actors(config: Config, spec: Spec, hardware: Hardware) -> int:
         return spare_cores(config, spec, hardware)
     if not spec.has_images or config.device == "cpu":
         return 1
-    return min(8, auto_limit(config, spec, hardware))
+    pace, wanted = gpu_pace.estimate(config, spec), _FIRST_ACTORS
+    # The fleet grows only after the warm-up, so for a long one it starts at its full size.
+    if pace and config.warmup > wanted * pace.steps * _LONG_WARMUP_SECONDS:
+        wanted = max(wanted, pace.actors(config.samples_per_insert))
+    return min(wanted, auto_limit(config, spec, hardware))
 
 
 def actor_limit(config: Config, hardware: Hardware) -> int:

@@ -2,7 +2,7 @@
 
 import math
 
-from qfleet.planning import footprint, hardware, rules, sizing
+from qfleet.planning import footprint, gpu_pace, hardware, rules, sizing
 from qfleet.planning.plan import Plan
 from qfleet.status_view import count
 from qfleet_actors.envs.actions import PLACES
@@ -26,13 +26,28 @@ def headline(plan: Plan) -> str:
     envs = count(config.envs_per_actor, "environment")
     most = sizing.auto_limit(config, plan.spec, plan.hardware) if config.actors == "auto" else 0
     growing = " (more as needed)" if plan.hardware.autoscaling else f" (up to {most})"
+    lines = notes(plan)
+    if config.device == "cuda" and (need := _actors_for_a_gpu(plan)):
+        lines.append(f"By a rough estimate, it takes {need}.")
     return (
         f"Training {stored['env']} with the {config.preset} preset and seed {config.seed}, "
         f"until {until or 'it is stopped'}.\n"
         f"{count(plan.actors, 'actor')}{growing * (most > plan.actors)} with {envs} each, "
         f"{count(config.shards, 'shard')} and a learner on {config.device}, "
         f"{'in this process' if config.in_process else 'on Ray'}."
-    ) + "".join(f"\n{note}" for note in notes(plan))
+    ) + "".join(f"\n{note}" for note in lines)
+
+
+def _actors_for_a_gpu(plan: Plan, figures: bool = False) -> str | None:
+    pace, ratio = gpu_pace.estimate(plan.config, plan.spec), plan.config.samples_per_insert
+    if not pace or ratio == "off":  # with no ratio, the learner never waits for actors
+        return None
+    need = f"about {count(pace.actors(ratio), 'actor')} to keep an H100 GPU busy"
+    basis = (
+        f", if it learns from {pace.samples:,.0f} samples a second and an actor makes "
+        f"{pace.steps:,.0f} steps; these are estimates, not measured here"
+    )
+    return need + basis * figures
 
 
 def warnings(plan: Plan) -> list[str]:
@@ -84,6 +99,8 @@ def dry_run(plan: Plan) -> str:
         f"{_size(1000 * each * frames)} out for 1,000 samples, {_size(weights)} to each node for "
         "a broadcast",
     }
+    if need := _actors_for_a_gpu(plan, figures=True):
+        rows["gpu"] = need
     table = "\n".join(f"{name:<11}{text}" for name, text in rows.items())
     opening = "\n".join([headline(plan), *warnings(plan)])
     return f"{opening}\n\n{table}\n\n{config_file.dump(plan.stored)}"
