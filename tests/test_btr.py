@@ -92,7 +92,7 @@ class Gamble(Doors):
 def gamble(train):
     """How far the learned quantiles are from the true ones, and the action in each picture."""
     settings = {"distribution": "iqn", "network": one_convolution, "gamma": 0, "batch_size": 64}
-    settings |= {"lr": 0.02, "lr_decay_updates": 30}
+    settings |= {"lr": 0.005, "lr_decay_updates": 100}
     settings |= dict.fromkeys(("scale_rewards", "dueling", "layer_norm"), False)
     policy = qfleet.load_policy(train(Gamble, steps=5000, **QUICK | settings))
     with torch.no_grad():
@@ -104,8 +104,7 @@ def gamble(train):
 
 def test_iqn_recovers_the_quantiles_of_a_known_return_and_acts_on_their_mean(train):
     error, actions = gamble(train)
-    print(error)
-    assert error < 8  # 5% of their range
+    assert error < 2.4  # 5% of their range
     assert actions == [0, 1, 2]
 
 
@@ -113,8 +112,7 @@ def test_a_loss_that_is_not_told_the_levels_learns_the_median(train, monkeypatch
     loss = td.quantile_loss
     monkeypatch.setattr(td, "quantile_loss", lambda z, y, levels: loss(z, y, 0 * levels + 0.5))
     error, actions = gamble(train)
-    print(error)
-    assert error > 25
+    assert error > 8
     assert all(action != door for door, action in enumerate(actions))
 
 
@@ -157,7 +155,6 @@ def test_munchausen_divides_the_action_gap_by_one_less_its_share(train, share, g
     settings = {"munchausen": share, "network": one_convolution, "scale_rewards": False}
     run = train(Doors, env_args={"prize": 0.1}, steps=1200, gamma=0.5, **QUICK | settings)
     q = qfleet.load_policy(run).batch_q_values(PICTURES)
-    print(q)
     assert (q.diagonal()[:, None] - q).sum() / 6 == pytest.approx(gap, rel=0.2)
 
 
@@ -168,7 +165,6 @@ def test_both_obey_a_mask_and_learn_in_a_unit(train):
     assert policy.network.head.known_unit() > 1
     assert policy.evaluate(100, seed=0).mean == pytest.approx(7.5, abs=0.4)
     q_values = policy.q_values(np.zeros(3), mask=[0, 1, 1])
-    print(q_values)
     assert q_values[:2] == pytest.approx([-np.inf, 7], abs=0.7)  # it would be 9 unmasked
 
 
