@@ -18,7 +18,7 @@ def measure(options: Options) -> dict:
         raise SystemExit("Name a run with the nature or dqn2013 torso: --run RUN")
     torch.set_num_threads(1)
     policy = qfleet.load_policy(options.run)
-    config = policy.evaluation_config(_EPISODES, 0.01, seed=0).replace(actor_precision="auto")
+    config = policy.evaluation_config(_EPISODES, 0.01, 0, {}).replace(actor_precision="auto")
     quantized = actor_inference(config, policy.spec)
     quantized.network.set_noise(False)
     quantized.load(policy.network.weights(0))

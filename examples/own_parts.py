@@ -38,7 +38,8 @@ class ClippedDoubleQ(qfleet.TargetRule):
         outputs, q_values = online.outputs(x_t), online.head.q_values
         greedy = q_values(outputs).argmax(1)
         ours, theirs = (qfleet.td.take(out, greedy) for out in (outputs, target.outputs(x_t)))
-        return torch.where((q_values(ours) < q_values(theirs))[:, None], ours, theirs)
+        lower = (q_values(ours) < q_values(theirs)).long()
+        return qfleet.td.take(torch.stack([theirs, ours], 1), lower)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import platform
 import re
 import secrets
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,18 +17,20 @@ from qfleet.checkpoints import Checkpoints
 from qfleet.coordination.driver import Driver, Past
 from qfleet.coordination.run_writer import Listener
 from qfleet.fleet import ray_session
-from qfleet.planning import hardware, rules, stored_config
+from qfleet.planning import changes, hardware, rules, stored_config
 from qfleet.planning.plan import Plan, make_plan
 from qfleet.run import Run
 from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically
+from qfleet_core.roles import RatioOrigin
 from qfleet_core.settings import config_file
-from qfleet_core.settings.config import CODE, Code, Config
+from qfleet_core.settings.config import ARGUMENTS, CODE, Code, Config, overlay
+from qfleet_learner.checkpoint import Checkpoint
 
 Target = Code | Config | os.PathLike[str]
 
-_CODE = (*CODE, "env_args")
+_CODE = (*CODE, *ARGUMENTS)
 # A cluster's fleet and GPU would not fit the machine on which its run goes on.
 _OFF_THE_CLUSTER = {"address": None, "actors": "auto", "device": "auto"}
 _LIBRARIES = ("qfleet", "torch", "ray", "gymnasium", "ale-py", "numpy")
@@ -45,11 +48,14 @@ def train(
     config, inherited = _layered(target, settings)
     run = Run(config.out or _new_folder(config))
     run.require_unused()
+    first = _weights_to_start_from(config.from_run) if config.from_run else None
     with _planned(config, inherited) as (plan, cluster), run.claim():
         run.require_unused()
         run.write_about(id=secrets.token_hex(8), spec=dataclasses.asdict(plan.spec), **_versions())
         _write_config(run, plan.stored)
-        Driver(plan, run, cluster, started, callback, progress).drive(Past())
+        if first:  # the run needs its source no longer
+            Checkpoints(run).save(0, first)
+        Driver(plan, run, cluster, started, callback, progress).drive(Past(checkpoint=first))
     return run
 
 
@@ -60,12 +66,15 @@ def resume(
     progress: bool = True,
     **settings: Any,
 ) -> Run:
-    """Go on with a run. A new budget replaces the old one; placement may change too."""
+    """Go on with a run. A new budget replaces the old one. So may any setting that fits."""
     started, run = time.monotonic(), Run(run)
-    stored = stored_config.completed(run.settings())
-    changed = Config(env="", **{k: v for k, v in settings.items() if k != "env"}).given()
-    for key in changed.keys() - {*rules.BUDGET, *rules.PLACEMENT, *_CODE}:
-        raise QfleetError(f"{key} cannot change in a run: only the budget and the placement can.")
+    before = stored_config.completed(run.settings())
+    Config(**{"env": ""} | settings)  # a mistake in them comes first
+    settings = {key: value for key, value in overlay(before, settings).items() if key in settings}
+    changes.require_resumable(before, settings)
+    stored = dict(before)
+    if "eval_share" in settings:
+        stored["eval_every"] = None
     if new_budget := bool(settings.keys() & set(rules.BUDGET)):
         stored |= dict.fromkeys(rules.BUDGET)
     if settings.get("address"):
@@ -86,7 +95,13 @@ def resume(
             past = dataclasses.replace(past, warnings=(*past.warnings, note))
             here = config.replace(**_OFF_THE_CLUSTER | settings)
             plan, cluster = stack.enter_context(_planned(here, inherited, run.spec()))
+        if past.status["updates"] and any(
+            getattr(plan.config, key) != before[key] for key in settings.keys() & set(changes.RATIO)
+        ):
+            run.write_about(**run.about() | {"ratio_origin": _origin(run, past, before)._asdict()})
         _write_config(run, plan.stored)
+        events = changes.events(before, plan.stored)
+        past = dataclasses.replace(past, warnings=(*past.warnings, *events))
         Driver(plan, run, cluster, started, callback, progress).drive(past)
     return run
 
@@ -99,8 +114,11 @@ def plan_only(target: Target, /, **settings: Any) -> Plan:
 
 def _layered(target: Target, settings: dict[str, Any]) -> tuple[Config, set[str]]:
     """The target's settings under the caller's, and those of the target's that may fall void."""
-    if isinstance(settings.get("out"), os.PathLike):
-        settings = settings | {"out": os.fspath(settings["out"])}
+    settings = settings | {
+        key: os.fspath(settings[key])
+        for key in ("out", "from_run")
+        if isinstance(settings.get(key), os.PathLike)
+    }
     if isinstance(target, Config):
         below = target.given()
     elif isinstance(target, os.PathLike) or str(target).lower().endswith(config_file.SUFFIXES):
@@ -108,9 +126,26 @@ def _layered(target: Target, settings: dict[str, Any]) -> tuple[Config, set[str]
         stored_config.restore(below | settings, needed=_CODE)
     else:
         below = {"env": target}
-    if isinstance(below.get("env_args"), dict) and isinstance(settings.get("env_args"), dict):
-        settings = settings | {"env_args": below["env_args"] | settings["env_args"]}
-    return Config(**below | settings), rules.dependents(settings) - settings.keys()
+    asked, inherited = overlay(below, settings), rules.dependents(settings) - settings.keys()
+    if not (source := Config(**asked).from_run):
+        return Config(**asked), inherited
+    run = Run(source)
+    handed = changes.for_fine_tuning(run.settings(), run.status()["updates"], asked)
+    asked["from_run"] = str(run.path.resolve())
+    config = stored_config.restore(overlay(handed, asked), needed=_CODE)
+    return config, inherited | (handed.keys() - asked.keys())
+
+
+def _weights_to_start_from(source: str) -> Checkpoint:
+    weights = Checkpoints(Run(source)).pick(None, warnings.warn).weights()
+    return Checkpoint.of(dataclasses.replace(weights, version=0))
+
+
+def _origin(run: Run, past: Past, before: dict[str, Any]) -> RatioOrigin:
+    """A new replay ratio holds from here on. Over the whole run it would start with a debt."""
+    updates = past.status["updates"]
+    samples = run.ratio_origin().samples_by(updates, before["batch_size"])
+    return RatioOrigin(past.status["inserts"], updates, samples)
 
 
 @contextlib.contextmanager
@@ -143,17 +178,17 @@ def _write_config(run: Run, stored: dict[str, Any]) -> None:
 
 
 def _past(run: Run) -> Past:
-    warnings: list[str] = []
-    checkpoint = Checkpoints(run).latest(warnings.append, set_aside=True)
+    notes: list[str] = []
+    checkpoint = Checkpoints(run).latest(notes.append, set_aside=True)
     try:
         status = run.status()  # newer than the checkpoint, as the saved replay is
     except QfleetError as error:
-        warnings.append(f"{error} The counters go on from the checkpoint.")
+        notes.append(f"{error} The counters go on from the checkpoint.")
         status = checkpoint.facts if checkpoint else {}
     updates = checkpoint.updates if checkpoint else 0
     records = (record for record in run.metrics() if record.get("kind") == "train")
     scores = tuple(score for record in records for score in record["scores"])
-    return Past(status | {"updates": updates}, checkpoint, scores, tuple(warnings))
+    return Past(status | {"updates": updates}, checkpoint, scores, tuple(notes))
 
 
 def _require_budget_left(config: Config, status: dict[str, Any], new_budget: bool) -> None:

@@ -21,6 +21,7 @@ _BUDGET = {"steps": "N", "episodes": "N", "time": "SECONDS", "until_score": "X"}
 _PLACEMENT = {"actors": "N|auto", "shards": "N", "device": "auto|cpu|cuda", "address": "ADDR"}
 _LEARNING = {
     "preset": "NAME",
+    "from_run": "RUN",
     "out": "RUN",
     "seed": "N",
     "gamma": "X",
@@ -94,6 +95,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     evaluate.add_argument("--seed", metavar="N")
     evaluate.add_argument("--video", metavar="FILE", help="also write an episode: .mp4 or .gif")
     evaluate.add_argument("--json", action="store_true")
+    _add_set(evaluate, "A change of the environment, such as env_args.NAME=VALUE.")
     report = add(_report, takes_run=False)
     report.add_argument("runs", metavar="RUN", nargs="+", help="run folders")
     report.add_argument("--out", metavar="FILE.html", default="report.html")
@@ -119,7 +121,7 @@ def _add_settings(parser: argparse.ArgumentParser, flags: dict[str, str]) -> Non
 
     def flag(key: str, **how: Any) -> None:
         text = " ".join(str(Config.model_fields[key].description).split())
-        name = f"--{key.replace('_', '-')}"
+        name = f"--{key.removesuffix('_run').replace('_', '-')}"
         parser.add_argument(
             name, dest=f"setting.{key}", default=argparse.SUPPRESS, help=text, **how
         )
@@ -127,13 +129,12 @@ def _add_settings(parser: argparse.ArgumentParser, flags: dict[str, str]) -> Non
     for key, metavar in flags.items():
         flag(key, metavar=metavar)
     flag("in_process", action="store_true")
+    _add_set(parser, "Any other setting, such as lr=1e-4 or env_args.NAME=VALUE.")
+
+
+def _add_set(parser: argparse.ArgumentParser, text: str) -> None:
     parser.add_argument(
-        "--set",
-        metavar="KEY=VALUE",
-        nargs="+",
-        action="extend",
-        default=[],
-        help="Any other setting, such as lr=1e-4 or env_args.NAME=VALUE.",
+        "--set", metavar="KEY=VALUE", nargs="+", action="extend", default=[], help=text
     )
 
 
@@ -198,6 +199,7 @@ def _stop(options: argparse.Namespace) -> None:
 def _eval(options: argparse.Namespace) -> None:
     """Play a run's policy and print its score."""
     Run(options.run).about()  # a wrong folder shows before the slow imports
+    settings = _settings(options)
     if options.video:
         from qfleet.results import destination, encoder
 
@@ -208,8 +210,8 @@ def _eval(options: argparse.Namespace) -> None:
 
     torch.set_num_threads(1)  # the batches are too small to share out
     policy = _policy(options)
-    config = policy.evaluation_config(options.episodes, options.epsilon, options.seed)
-    result = policy.evaluate(config.eval_episodes, config.eval_epsilon, config.seed)
+    config = policy.evaluation_config(options.episodes, options.epsilon, options.seed, settings)
+    result = policy.play(config)
     facts = {
         "mean": result.mean,
         "std": statistics.pstdev(result.scores),

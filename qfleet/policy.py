@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from qfleet.checkpoints import Checkpoints
-from qfleet.planning import stored_config
+from qfleet.planning import rules, stored_config
 from qfleet.planning.plan import load_code
 from qfleet.run import Run
-from qfleet_actors.envs import actions
+from qfleet_actors.envs import actions, trial
 from qfleet_actors.envs.batch import EnvBatch
-from qfleet_actors.envs.catalog import make_gymnasium_env
+from qfleet_actors.envs.catalog import find_game, make_gymnasium_env
 from qfleet_actors.envs.observations import FrameReader
 from qfleet_actors.eval_schedule import eval_envs
 from qfleet_actors.evaluator import play
@@ -26,7 +26,12 @@ from qfleet_core.agent.network import QNetwork
 from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
 from qfleet_core.roles import seeded_globals
-from qfleet_core.settings.config import Code, Config
+from qfleet_core.settings.config import Code, Config, overlay
+
+_IN_AN_EVALUATION = (
+    *("env_args", "protocol", "noop_max", "frame_skip", "env_processes"),
+    *("eval_episodes", "eval_epsilon", "eval_max_steps"),
+)
 
 
 class Policy:
@@ -84,10 +89,19 @@ class Policy:
             return self.network(batch).cpu().numpy()
 
     def evaluate(
-        self, episodes: int | None = None, epsilon: float | None = None, seed: int | None = None
+        self,
+        episodes: int | None = None,
+        epsilon: float | None = None,
+        seed: int | None = None,
+        **settings: Any,
     ) -> Scores:
-        """Play whole episodes. What you leave out is as in the run's own evaluations."""
-        config = self.evaluation_config(episodes, epsilon, seed)
+        """Play whole episodes. What you leave out is as in the run's own evaluations.
+
+        `settings` change the environment, as `env_args={"gravity": -5}` does.
+        """
+        return self.play(self.evaluation_config(episodes, epsilon, seed, settings))
+
+    def play(self, config: Config) -> Scores:
         rng, result = np.random.default_rng(config.seed), Scores()
         with playing(config, self.spec, eval_envs(config), rng) as envs:
             for _ in play(envs, self.batch_q_values, config, rng, result):
@@ -95,10 +109,30 @@ class Policy:
         return result
 
     def evaluation_config(
-        self, episodes: int | None, epsilon: float | None, seed: int | None
+        self,
+        episodes: int | None,
+        epsilon: float | None,
+        seed: int | None,
+        settings: dict[str, Any],
     ) -> Config:
         changes = {"eval_episodes": episodes, "eval_epsilon": epsilon}
-        return self.config.replace(seed=seed, **{k: v for k, v in changes.items() if v is not None})
+        config = self.config.replace(
+            seed=seed, **{k: v for k, v in changes.items() if v is not None}
+        )
+        if not settings:
+            return config
+        changed = Config(**overlay(config.given(), settings))
+        for key in settings.keys() - set(_IN_AN_EVALUATION):
+            raise QfleetError(
+                f"An evaluation can change {', '.join(_IN_AN_EVALUATION)}, not {key}."
+            )
+        rules.check(changed, settings, bool(find_game(changed.env)))
+        limit = trial.require_unchanged(changed, self.spec)
+        # A cap that was the old time limit gives way to the new one.
+        follows = limit and "env_args" in settings and "eval_max_steps" not in settings
+        if follows and trial.require_unchanged(config, self.spec) == config.eval_max_steps:
+            return changed.replace(eval_max_steps=limit)
+        return changed
 
     @cached_property
     def _reader(self) -> FrameReader:
@@ -126,17 +160,19 @@ def load_policy(
     env: Code | None = None,
     env_args: dict[str, Any] | None = None,
     network: Code | None = None,
+    network_args: dict[str, Any] | None = None,
     head: Code | None = None,
     warn: Callable[[str], None] = warnings.warn,
 ) -> Policy:
     """Load a run's final weights, or the checkpoint `best`, `latest` or of that update count.
 
-    `env`, `env_args`, `network` and `head` are for those that the run could not store.
+    The code and its arguments are for those that the run could not store.
     """
     run = Run(run)
     again = {"env": env, "env_args": env_args, "network": network, "head": head}
+    again["network_args"] = network_args
     settings = run.settings() | {key: value for key, value in again.items() if value is not None}
-    config = stored_config.restore(settings, needed=("network", "head"))
+    config = stored_config.restore(settings, needed=("network", "network_args", "head"))
     config = config.replace(**load_code(config, keys=("network", "head")))
     weights = Checkpoints(run).pick(checkpoint, warn).weights()
     with torch.random.fork_rng(devices=[]):

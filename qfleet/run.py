@@ -13,6 +13,7 @@ from qfleet_core.files import write_atomically, writing
 
 if TYPE_CHECKING:
     from qfleet_core.data.spec import Spec
+    from qfleet_core.roles import RatioOrigin
 
 FORMAT = 1
 LIVE = ("starting", "running")
@@ -49,6 +50,11 @@ class Run:
         from qfleet_core.data.spec import Spec
 
         return Spec.from_json(self.about()["spec"])
+
+    def ratio_origin(self) -> "RatioOrigin":
+        from qfleet_core.roles import RatioOrigin
+
+        return RatioOrigin(**self.about().get("ratio_origin", {}))
 
     def settings(self) -> dict[str, Any]:
         from qfleet_core.settings import config_file

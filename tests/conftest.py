@@ -15,7 +15,7 @@ def train(tmp_path):
     def train(target, /, **settings):
         out = tmp_path / f"run-{len(list(tmp_path.glob('run-*')))}"
         usual = {"in_process": True, "progress": False, "seed": 0, "out": out, "device": "cpu"}
-        quiet = {"eval_share": 0, "learner_threads": 1}
+        quiet = {"learner_threads": 1} | ({} if "eval_every" in settings else {"eval_share": 0})
         return qfleet.train(target, **usual | quiet | settings)
 
     return train

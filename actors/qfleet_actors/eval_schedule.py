@@ -1,10 +1,12 @@
 """When to evaluate, and how much of the machine that may take. It needs no torch."""
 
+import math
+from collections import deque
 from collections.abc import Sequence
 from statistics import fmean
 
 from qfleet_actors.scores import Scores
-from qfleet_core.roles import Directive
+from qfleet_core.roles import Directive, Weights, WeightSource
 from qfleet_core.settings.config import Config
 
 _MIN_GAP_STEPS = 2000
@@ -12,6 +14,7 @@ _STALE = 10  # an evaluation is given up when the run has grown this many times 
 _REACH = 0.2  # a share of `until_score`
 _LATEST_EPISODES = 6
 _MAX_ENVS = 10
+_MAX_WAITING_BYTES = 2**28
 
 
 def eval_envs(config: Config) -> range:
@@ -35,8 +38,8 @@ def share_until_a_score(atari: bool, epsilon_final: float) -> float:
 
 
 def niceness(config: Config) -> int:
-    """Evaluation takes the time that training leaves, unless the run's end waits for it."""
-    return 10 if config.until_score is None else 0
+    """Evaluation takes the time that training leaves, unless something waits for it."""
+    return 10 if config.until_score is None and not config.eval_every else 0
 
 
 def latest_score(scores: Sequence[float]) -> float | None:
@@ -64,3 +67,21 @@ class EvalSchedule:
         if result.capped:  # a policy that is stuck must not put off the next look for ever
             gap = min(gap, self.begun_at / 2)
         self._due = self.begun_at + max(_MIN_GAP_STEPS, gap)
+
+
+class EvalPoints:
+    """With `eval_every`: the weights of each multiple, kept until the evaluator gets to them."""
+
+    def __init__(self, config: Config) -> None:
+        self._every, self._end = config.eval_every or 1, config.steps or math.inf
+        self._last: int | None = None
+        self.waiting: deque[tuple[int, Weights]] = deque()
+
+    def note(self, steps: int, weights: WeightSource) -> None:
+        point = steps - steps % self._every
+        # The final evaluation stands for the budget's end.
+        if self._last is not None and self._last < point < self._end and (newest := weights()):
+            size = sum(array.nbytes for array in newest.arrays.values())
+            if len(self.waiting) * size < _MAX_WAITING_BYTES:
+                self.waiting.append((point, newest))
+        self._last = point

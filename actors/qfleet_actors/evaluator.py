@@ -9,7 +9,7 @@ from qfleet_actors import exploration
 from qfleet_actors.envs.base import Outcome
 from qfleet_actors.envs.batch import EnvBatch
 from qfleet_actors.envs.observations import require_finite
-from qfleet_actors.eval_schedule import EvalSchedule, eval_envs
+from qfleet_actors.eval_schedule import EvalPoints, EvalSchedule, eval_envs
 from qfleet_actors.inference import Inference
 from qfleet_actors.scores import Evaluation, Scores
 from qfleet_core.agent.network import QNetwork
@@ -73,16 +73,20 @@ class Evaluator:
         self._version: int | None = None  # being evaluated, or evaluated last
         self._work: Iterator[np.ndarray] | None = None
         self._schedule = EvalSchedule(config)
+        self._points = EvalPoints(config)
         self._steps = 0
         self._gauges: dict[str, float] = {}
         self._evaluations: list[Evaluation] = []
 
     def direct(self, directive: Directive) -> None:
         self._directive = directive
+        if self._config.eval_every:
+            self._points.note(directive.steps, self._newest_weights)
 
     def step(self) -> str | None:
-        if weights := self._weights_to_evaluate():
-            self._version, self._schedule.begun_at = weights.version, self._directive.steps
+        if due := self._next_point() if self._config.eval_every else self._next_by_share():
+            self._schedule.begun_at, weights = due
+            self._version = weights.version
             self._work = self._evaluate(weights)
         if self._work is None:
             return "schedule"
@@ -93,13 +97,19 @@ class Evaluator:
             self._steps += len(q)
         return None
 
-    def _weights_to_evaluate(self) -> Weights | None:
+    def _next_point(self) -> tuple[int, Weights] | None:
+        if self._work is None and self._points.waiting:
+            return self._points.waiting.popleft()
+        return self._next_by_share() if self._work is None and self._directive.finish else None
+
+    def _next_by_share(self) -> tuple[int, Weights] | None:
         known = self._directive
         due = known.finish or self._schedule.is_due(known, playing=self._work is not None)
         weights = self._newest_weights() if due else None
         if not weights or weights.version in (0, self._version):
             return None
-        return weights if not known.finish or weights.version == known.updates else None
+        final = weights.version == known.updates
+        return (known.steps, weights) if final or not known.finish else None
 
     def _evaluate(self, weights: Weights) -> Iterator[np.ndarray]:
         config, fleet_steps = self._config, self._schedule.begun_at
@@ -122,7 +132,8 @@ class Evaluator:
     def report(self) -> Report:
         evaluations, self._evaluations = self._evaluations, []
         known = self._directive
-        done = known.finish and self._work is None and self._version == known.updates
+        idle = self._work is None and not self._points.waiting
+        done = known.finish and idle and self._version == known.updates
         return Report({"eval_steps": self._steps}, dict(self._gauges), evaluations, done)
 
     def close(self) -> None:

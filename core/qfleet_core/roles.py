@@ -22,6 +22,17 @@ class Weights:
 WeightSource = Callable[[], Weights | None]
 
 
+class RatioOrigin(NamedTuple):
+    """The counts from which the replay ratio holds, if a resume has changed it."""
+
+    inserts: int | None = None  # otherwise, from the end of the warm-up
+    updates: int = 0
+    samples: int = 0
+
+    def samples_by(self, updates: int, batch_size: int) -> int:
+        return self.samples + (updates - self.updates) * batch_size
+
+
 @dataclass(frozen=True)
 class Directive:
     """The coordinator's view of the run. A role goes on by the last one that it has had."""
@@ -33,6 +44,7 @@ class Directive:
     steps: int = 0
     episodes: int = 0
     updates: int = 0
+    ratio_origin: RatioOrigin = RatioOrigin()  # noqa: RUF009
     latest_score: float | None = None  # of the last few training episodes
     counted: dict[str, int] = field(default_factory=dict)  # this role's part of those totals
     finish: bool = False  # hand over what you hold, then report `done`

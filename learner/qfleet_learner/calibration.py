@@ -30,7 +30,7 @@ class Calibration:
     def start(self, draw: Draw) -> Tensor:
         """On a draw from the warm-up. Returns its states."""
         states = self._states(draw)
-        if self._dqn.config.normalize:
+        if self._dqn.config.normalize and not self._dqn.config.from_run:
             self._dqn.online.input.fit(states)
             self._dqn.target.sync()
         return states

@@ -37,7 +37,12 @@ class Checkpointer:
         return unsent
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        """One that has only the weights leaves the optimiser fresh, and is the target too."""
+        weights_only = all(name.startswith("online.") for name in checkpoint.arrays)
         for name, tensor in self._dqn.state().items():
+            if weights_only and name.startswith("optimizer."):
+                continue
+            name = "online." + name.partition(".")[2] if weights_only else name
             saved = checkpoint.arrays.get(name)
             if saved is None or saved.shape != tensor.shape:
                 raise QfleetError(f"The checkpoint does not fit the network: see {name}.")

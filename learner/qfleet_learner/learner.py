@@ -60,6 +60,7 @@ class Learner:
     def direct(self, directive: Directive) -> None:
         self._reader.connect(directive.shards)
         self._prefetcher.actors = directive.playing
+        self._prefetcher.count_from(directive.ratio_origin)
         if directive.settle and not self._directive.settle:
             self._reader.refresh()  # the actors' last segments count too
         self._directive = directive
@@ -69,7 +70,7 @@ class Learner:
             return self._finish()
         if self._probe.states is None:
             return self._warm_up()
-        draw = self._prefetcher.next(self.updates * self._config.batch_size)
+        draw = self._prefetcher.next(self.updates)
         reason = None if draw else self._prefetcher.waiting_for()
         if draw:
             self._calibration.follow(draw, self.updates)
@@ -126,7 +127,8 @@ class Learner:
         if self._loss_count:
             self._gauges["loss"] = self._loss_sum / self._loss_count
             self._loss_sum, self._loss_count = 0.0, 0
-        counters = {"updates": self.updates, "samples": self.updates * self._config.batch_size}
+        samples = self._directive.ratio_origin.samples_by(self.updates, self._config.batch_size)
+        counters = {"updates": self.updates, "samples": samples}
         gauges = self._gauges | self._probe.gauges
         return Report(counters, gauges, self._checkpointer.collect(), self._done)
 

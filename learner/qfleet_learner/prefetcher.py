@@ -1,6 +1,7 @@
 """Keeps draws of several minibatches on order, as far as the replay ratio allows."""
 
 from qfleet_core.data.spec import Spec
+from qfleet_core.roles import RatioOrigin
 from qfleet_core.settings.config import Config
 from qfleet_replay.draw import Draw
 from qfleet_replay.limiter import Limiter
@@ -30,10 +31,15 @@ class Prefetcher:
         self._batch_size = config.batch_size
         self._batches = batches_per_draw(config, spec)
         self._ahead = (3 if config.device == "cuda" else 2) * self._batches * config.batch_size
-        ratio = None if config.samples_per_insert == "off" else config.samples_per_insert
-        self._limiter = Limiter(ratio, config.warmup, config.batch_size)
+        self._config = config
+        self.count_from(RatioOrigin())
         self._min_size = max(1, min(config.warmup, config.capacity))
         self._first_look_size = states_in_a_look(spec)
+
+    def count_from(self, origin: RatioOrigin) -> None:
+        config, self._first_update = self._config, origin.updates
+        ratio = None if config.samples_per_insert == "off" else config.samples_per_insert
+        self._limiter = Limiter(ratio, origin.inserts or config.warmup, config.batch_size)
 
     @property
     def warm(self) -> bool:
@@ -51,9 +57,9 @@ class Prefetcher:
             reader.order(self._first_look_size)
         return draw
 
-    def next(self, samples: int) -> Draw | None:
-        """The next draw, if it has come. `samples` counts those that were learned from."""
-        reader = self._reader
+    def next(self, updates: int) -> Draw | None:
+        """The next draw, if it has come, for a learner that has made this many updates."""
+        reader, samples = self._reader, (updates - self._first_update) * self._batch_size
         reader.poll()
         draw = reader.collect()
         samples += len(draw) if draw else 0

@@ -42,6 +42,7 @@ class Driver:
 
     def drive(self, past: Past) -> None:
         stats = RunStats(self.plan.config, past.status, past.scores, self.started)
+        stats.ratio_origin = self.run.ratio_origin()
         writer = RunWriter(self.run, self.plan.config, stats)
         writer.on_record.append(EventFile(self.run.path).write)
         writer.on_record += [self.callback] if self.callback else []

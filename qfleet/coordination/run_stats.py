@@ -14,6 +14,7 @@ from qfleet.metrics import METRICS, TOTALS, Gauge
 from qfleet.run import LIVE, score_is_final
 from qfleet_actors.scores import mean_info
 from qfleet_actors.seen import Seen
+from qfleet_core.roles import RatioOrigin
 from qfleet_core.settings.config import MAX_ACTORS, Config
 
 _RECENT_EPISODES = 20
@@ -28,6 +29,7 @@ class RunStats:
         """A resumed run goes on from the status `before`, and from these episodes' scores."""
         self._config = config
         self._started = started - before.get("wall_seconds", 0.0)
+        self.ratio_origin = RatioOrigin()
         self.roles: dict[str, RoleState] = {}
         self.totals = Counter({key: before.get(key, 0) for key in (*TOTALS, "updates")})
         self.scores: deque[float] = deque(scores, _RECENT_EPISODES)
@@ -74,8 +76,10 @@ class RunStats:
     def figures(self) -> dict[str, Any]:
         """The numbers that are logged over time. One that is not known yet is None."""
         actors, learners = self.of_kind("actor"), self.of_kind("learner")
-        samples = self.totals["updates"] * self._config.batch_size
-        learned_from = self.totals["inserts"] - self._config.warmup
+        origin = self.ratio_origin
+        samples = origin.samples_by(self.totals["updates"], self._config.batch_size)
+        learned_from = self.totals["inserts"] - (origin.inserts or self._config.warmup)
+        ratio = (samples - origin.samples) / learned_from if learned_from > 0 else None
         return {
             "wall_seconds": self.wall_seconds,
             **{key: self.totals[key] for key in (*TOTALS, "updates")},
@@ -83,7 +87,7 @@ class RunStats:
             "train_score": fmean(self.scores) if self.scores else self.facts["train_score"],
             "steps_per_second": sum(actor.rate for actor in actors),
             "updates_per_second": sum(learner.rate for learner in learners),
-            "samples_per_insert": samples / learned_from if learned_from > 0 else None,
+            "samples_per_insert": ratio,
             **{name: self._read(name, m.gauge) for name, m in METRICS.items() if m.gauge},
             "actors": len(actors),
         }

@@ -52,6 +52,8 @@ class Supervisor:
         for i in range(shards):
             self._add("shard", i, inserts=(self._stats.totals["inserts"] + i) // shards)
         self.resize(self._plan.actors)
+        if self._config.eval_every:  # or it would miss the first points
+            self.start_evaluator()
 
     def start_evaluator(self) -> None:
         if self._config.eval_share and "evaluator" not in self._roles:
@@ -143,6 +145,7 @@ class Supervisor:
             steps=totals["steps"],
             episodes=totals["episodes"],
             updates=totals["updates"],
+            ratio_origin=self._stats.ratio_origin,
             latest_score=latest_score(self._stats.scores) if role.kind == "evaluator" else None,
             counted=role.counters,
             finish=role.finish,

@@ -1,6 +1,7 @@
 """What a plan takes from a trial of the environment."""
 
 import contextlib
+import dataclasses
 import math
 import sys
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from qfleet.planning import presets, rules
+from qfleet.run import Run
 from qfleet_actors.envs import trial
 from qfleet_actors.envs.layout import Pictures
 from qfleet_actors.envs.trial import Trial
@@ -27,7 +29,11 @@ def try_out(config: Config, stored: Spec | None) -> Trial:
             trial.require_unchanged(config, stored)
             return Trial(stored)
         decided = config.one_env or "env_processes" in config.given()
-        return trial.try_out(config, _pictures(config), with_twin=not decided)
+        found = trial.try_out(config, _pictures(config), with_twin=not decided)
+        if config.from_run:  # its weights know one reading of the observations
+            found = dataclasses.replace(found, spec=Run(config.from_run).spec())
+            trial.require_unchanged(config, found.spec)
+        return found
 
 
 def settings_for(found: Trial, asked: Config) -> dict[str, Any]:

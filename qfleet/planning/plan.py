@@ -1,7 +1,9 @@
 """Resolving settings into a plan. Nothing is started or written here."""
 
+import functools
+import inspect
 import secrets
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,7 @@ from qfleet.planning import environment, footprint, presets, rules, sizing, stor
 from qfleet.planning.hardware import Hardware
 from qfleet_actors import eval_schedule
 from qfleet_actors.envs import catalog
+from qfleet_core.agent.parts import is_capturable
 from qfleet_core.agent.torsos import TORSOS, torso_of
 from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError, did_you_mean
@@ -32,7 +35,7 @@ def make_plan(
 ) -> Plan:
     """`inherited` settings came from a file: it is no error if a later option makes them void.
 
-    A `spec` is that of the stored weights which the run goes on from.
+    A `spec` is that of a run that is resumed.
     """
     game = catalog.find_game(asked.env)
     given = asked.given() | _protocol_of(game, asked)
@@ -80,7 +83,23 @@ def load_code(config: Config, keys: Collection[str] = CODE) -> dict[str, Any]:
             raise QfleetError(
                 f"{key} is one of {choices}, not {name!r}.{did_you_mean(name, names)}"
             )
+    for key in {"network", "loss"} & set(keys):
+        part, arguments = code.get(key, getattr(config, key)), getattr(config, f"{key}_args")
+        if arguments and callable(part):
+            code[key] = _bound(key, part, arguments)
     return code
+
+
+def _bound(key: str, part: Callable[..., Any], arguments: dict[str, Any]) -> Callable[..., Any]:
+    try:
+        if key == "network" and hasattr(part, "state_dict") and not isinstance(part, type):
+            raise TypeError("it is a module that has been built already")
+        inspect.signature(part).bind_partial(**arguments)
+    except TypeError as error:
+        raise QfleetError(f"{key}_args do not fit the {key}: {error}.") from error
+    bound: Any = functools.partial(part, **arguments)
+    bound.capturable = is_capturable(part)
+    return bound
 
 
 def _protocol_of(game: catalog.Game | None, asked: Config) -> dict[str, str]:
@@ -98,7 +117,7 @@ def _beneath(
 ) -> dict[str, Any]:
     """The values for everything that the user left open."""
     values: presets.Settings = presets.preset_for(name, spec, game) | {"preset": name}
-    if not asked.preset:
+    if not asked.preset or asked.from_run:
         values = presets.fit_to_budget(values, asked.steps)
         if threshold is not None and asked.eval_share and asked.eval_episodes >= 10:
             values["until_score"] = threshold

@@ -11,7 +11,7 @@ PLACEMENT = (
     *("actors", "shards", "device", "address", "in_process", "dashboard", "learner_threads"),
     *("precision", "actor_precision", "checkpoint_every", "keep_checkpoints", "eval_share"),
     "hang_timeout",
-    *("env_processes", "one_env"),
+    *("env_processes", "one_env", "eval_every"),
 )
 _FLEET = ("envs_per_actor", "actors", "shards")
 _ATARI_ONLY = ("protocol", "frame_skip", "noop_max", "clip_rewards", "life_loss_terminal")
@@ -20,7 +20,7 @@ _ATARI_ONLY = ("protocol", "frame_skip", "noop_max", "clip_rewards", "life_loss_
 NO_REPLAY = {"warmup": 0} | dict.fromkeys(
     ("capacity", "batch_size", "samples_per_insert", "segment_steps", *_FLEET), 1
 )
-ONE_ENV = {"actors": 1, "envs_per_actor": 1, "until_score": None}
+ONE_ENV = {"actors": 1, "envs_per_actor": 1, "until_score": None, "eval_every": None}
 
 
 def is_own(code: object) -> bool:
@@ -126,7 +126,15 @@ _NEEDS = (
         lambda c: c.distribution != "c51" and not is_own(c.head),
         "the head is a built-in one other than c51",
     ),
-    _Need(("until_score",), ("eval_share",), lambda c: c.eval_share > 0, "eval_share is above 0"),
+    _Need(("network_args",), ("network",), lambda c: is_own(c.network), "network is your own"),
+    _Need(("loss_args",), ("loss",), lambda c: is_own(c.loss), "loss is your own"),
+    _Need(("eval_share",), ("eval_every",), lambda c: not c.eval_every, "eval_every is off"),
+    _Need(
+        ("until_score",),
+        ("eval_share",),
+        lambda c: bool(c.eval_share or c.eval_every),
+        "eval_share is above 0",
+    ),
 )
 
 
@@ -153,7 +161,7 @@ def dependents(keys: Collection[str]) -> set[str]:
 def check(config: Config, given: Iterable[str], atari: bool) -> None:
     void = void_settings(config, atari)
     for key in given:
-        if key in void and getattr(config, key) not in (None, NO_REPLAY.get(key)):
+        if key in void and getattr(config, key) not in (None, {}, NO_REPLAY.get(key)):
             raise QfleetError(f"{key} has no effect unless {void[key]}.")
     if config.replay != "off" and config.warmup > config.capacity:
         raise QfleetError(f"warmup ({config.warmup:,}) is above capacity ({config.capacity:,}).")

@@ -58,18 +58,20 @@ def try_out(config: Config, pictures: Pictures, with_twin: bool) -> Trial:
         gc.collect()  # an environment with no `close` lets go of its port or its lock only now
 
 
-def require_unchanged(config: Config, spec: Spec) -> None:
-    """A stored run goes on with its own Spec, so its environment must still fit that."""
+def require_unchanged(config: Config, spec: Spec) -> int | None:
+    """Stored weights keep their Spec, so the environment must fit it. Returns its time limit."""
     try:
         if game := find_game(config.env):
-            if (now := make_atari(game, config, seed=0).spec) != spec:
+            atari = make_atari(game, config, seed=0)
+            if (now := atari.spec) != spec:
                 raise QfleetError(f"It has {now.actions} actions and frames of {now.shape}.")
-            return
+            return atari.time_limit
         with contextlib.closing(make_gymnasium_env(config, index=0)) as env:
             found = actions.describe_actions(env.action_space)
             if any(getattr(spec, key) != value for key, value in found.items()):
                 raise QfleetError(f"Its actions are {env.action_space}.")
             GymEnv(env, spec, seed=0).reset()
+            return _time_limit(env)
     except QfleetError as error:
         raise QfleetError(
             f"The environment has changed, and the network does not fit. {error}"
@@ -93,8 +95,9 @@ def _try_gymnasium(config: Config, pictures: Pictures, with_twin: bool) -> Trial
         if play.numbers and needs_float64(np.array(play.numbers)):
             spec = precise
         wait = statistics.median(play.waits)
-        limit = env.spec.max_episode_steps if env.spec else None
-        found = functools.partial(Trial, spec, limit, wrappers.reward_threshold(env), wait)
+        found = functools.partial(
+            Trial, spec, _time_limit(env), wrappers.reward_threshold(env), wait
+        )
         if not with_twin:
             return found()
         disturbs = functools.partial(_disturbs, env, precise, play)
@@ -130,6 +133,10 @@ def _play(
             if not steps and len(play.frames) > 1 and time.monotonic() > deadline:
                 break
     return play
+
+
+def _time_limit(env: gymnasium.Env) -> int | None:
+    return env.spec.max_episode_steps if env.spec else None
 
 
 def _times_blocked() -> int:

@@ -29,6 +29,7 @@ Code = str | Callable[..., Any]
 
 MAX_ACTORS = 4096
 CODE = ("env", "network", "head", "target_rule", "loss")  # the settings that may name a user's code
+ARGUMENTS = ("env_args", "network_args", "loss_args")
 
 
 class Config(BaseModel):
@@ -52,6 +53,8 @@ class Config(BaseModel):
     preset: str | None = None
     """A named set of values: fast, long, vector, image, dqn2013, nature, apex, rainbow, cartpole
     or gridworld."""
+    from_run: str | None = None
+    """Start from this run's final weights, with its settings made gentle. It stays untouched."""
     protocol: Literal["classic", "sticky"] = "classic"
     """Atari: `sticky` repeats the last action on a quarter of the frames."""
     frame_skip: Annotated[Count, Field(le=60)] = 4
@@ -113,6 +116,8 @@ class Config(BaseModel):
     network: Code = "mlp"
     """The torso: mlp, sparse, sparse_wide, small, dqn2013, nature, or your own as `module:name`,
     `file.py:name` or a callable."""
+    network_args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for your own torso."""
     hidden: Widths = (128, 128)
     """Widths of the dense layers between the torso and the head."""
     activation: Literal["relu", "tanh"] = "relu"
@@ -164,6 +169,8 @@ class Config(BaseModel):
     Both slow the first gains and raise the later ones."""
     loss: Code = "huber"
     """huber, mse, or your own as `module:name`, `file.py:name` or a callable."""
+    loss_args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for your own loss."""
     optimizer: Literal["adam", "rmsprop", "centered_rmsprop", "sgd"] = "adam"
     """Both kinds of RMSProp add their epsilon inside the root, as DeepMind's did."""
     lr: Positive = 1e-3
@@ -222,6 +229,9 @@ class Config(BaseModel):
     # Evaluation and checkpoints
     eval_share: Annotated[Real, Field(ge=0)] = 0.25
     """Evaluation steps to spend for each training step. 0 turns evaluation off."""
+    eval_every: Count | None = None
+    """Evaluate at each multiple of this many steps, in place of `eval_share`, so that runs' curves
+    share their points."""
     eval_episodes: Annotated[Count, Field(le=100_000)] = 10
     """Episodes in an evaluation."""
     eval_epsilon: Share = 0.0
@@ -248,6 +258,12 @@ class Config(BaseModel):
     def given(self) -> dict[str, Any]:
         """The settings that were passed in, without the defaults."""
         return {key: value for key, value in self if key in self.model_fields_set}
+
+
+def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """Settings on top of others. Keyword arguments are replaced one by one."""
+    both = [k for k in ARGUMENTS if all(isinstance(s.get(k), dict) for s in (below, above))]
+    return below | above | {key: below[key] | above[key] for key in both}
 
 
 def _explain(error: ValidationError, settings: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from qfleet_core.errors import QfleetError
-from qfleet_core.settings.config import CODE
+from qfleet_core.settings.config import ARGUMENTS, CODE
 
 MAX_BYTES = 2**18
 SUFFIXES = (".yaml", ".yml")
@@ -70,8 +70,7 @@ def read(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise QfleetError(f"{path} must hold lines of the form `key: value`.")
     settings = {normal_key(str(key)): value for key, value in settings.items()}
-    if settings.get("env_args", {}) is None:
-        del settings["env_args"]
+    settings = {k: v for k, v in settings.items() if k not in ARGUMENTS or v is not None}
     for key in CODE:
         # Code is found beside the file that names it, wherever the command is run.
         where, _, name = str(settings.get(key)).rpartition(":")
@@ -94,7 +93,9 @@ def assignments(pairs: list[str]) -> dict[str, Any]:
             place, name = settings, normal_key(key)
         if not isinstance(place, dict) or name in place:
             raise QfleetError(f"{key} is set twice.")
-        verbatim = not dot and (name == "out" or (name == "address" and text not in _NULLS))
+        verbatim = not dot and (
+            name == "out" or (name in ("address", "from_run") and text not in _NULLS)
+        )
         place[name] = text if verbatim else _parse(text, key)
     return settings
 
