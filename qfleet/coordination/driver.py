@@ -13,6 +13,7 @@ from qfleet.coordination.supervisor import Supervisor
 from qfleet.fleet import ray_session
 from qfleet.fleet.base import Fleet
 from qfleet.monitoring.event_file import EventFile
+from qfleet.monitoring.trackers import Trackers
 from qfleet.planning import summary
 from qfleet.planning.plan import Plan
 from qfleet.progress import Progress
@@ -51,6 +52,8 @@ class Driver:
                 display = stack.enter_context(Progress(self.plan, self.run))
                 writer.on_status.append(display.show_status)
                 writer.on_record.append(display.show_record)
+            trackers = Trackers(self.run, self.plan.config.trackers, writer.event)
+            writer.on_status.append(stack.enter_context(trackers).relay)
             try:
                 writer.status()
                 ending = self._coordinate(stats, writer, past, interrupts)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from qfleet.monitoring import trackers
 from qfleet.planning import footprint, presets, rules, sizing, stored_config
 from qfleet.planning.hardware import Hardware
 from qfleet_actors import eval_schedule
@@ -29,6 +30,7 @@ class Plan:
 
 def make_plan(asked: Config, hardware: Hardware, inherited: Collection[str] = ()) -> Plan:
     """`inherited` settings came from a file: it is no error if a later option makes them void."""
+    trackers.require_installed(asked.trackers)
     game = catalog.find_game(asked.env)
     given = asked.given() | _protocol_of(game, asked)
     code = load_code(asked)

@@ -10,7 +10,7 @@ BUDGET = ("steps", "episodes", "time", "until_score")
 PLACEMENT = (
     *("actors", "shards", "device", "address", "in_process", "dashboard", "learner_threads"),
     *("precision", "actor_precision", "checkpoint_every", "keep_checkpoints", "eval_share"),
-    "hang_timeout",
+    *("hang_timeout", "trackers"),
 )
 _FLEET = ("envs_per_actor", "actors", "shards")
 _ATARI_ONLY = ("protocol", "frame_skip", "noop_max", "clip_rewards", "life_loss_terminal")

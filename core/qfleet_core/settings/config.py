@@ -9,7 +9,7 @@ from qfleet_core.errors import QfleetError, did_you_mean
 from qfleet_core.settings import quantities
 
 
-def _widths(value: object) -> object:
+def _listed(value: object) -> object:
     if isinstance(value, str):
         return value.strip("[]()").replace(",", " ").split()
     return [value] if isinstance(value, int) else value
@@ -23,8 +23,9 @@ Positive = Annotated[Real, Field(gt=0)]
 Share = Annotated[Real, Field(ge=0, le=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(quantities.seconds)]
 Widths = Annotated[
-    tuple[Annotated[Count, Field(le=16_384)], ...], Field(max_length=16), BeforeValidator(_widths)
+    tuple[Annotated[Count, Field(le=16_384)], ...], Field(max_length=16), BeforeValidator(_listed)
 ]
+Trackers = Annotated[tuple[Literal["wandb", "mlflow"], ...], BeforeValidator(_listed)]
 Code = str | Callable[..., Any]
 
 MAX_ACTORS = 4096
@@ -218,6 +219,8 @@ class Config(BaseModel):
     """Seconds between checkpoints."""
     keep_checkpoints: Annotated[Count, Field(ge=2, le=10_000)] = 3
     """Periodic checkpoints kept, beside the best one."""
+    trackers: Trackers = ()
+    """Also send the config and the metrics to `wandb`, `mlflow` or both."""
 
     def __init__(self, /, **settings: Any) -> None:
         for key in settings.keys() - Config.model_fields.keys():

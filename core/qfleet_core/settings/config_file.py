@@ -99,6 +99,17 @@ def assignments(pairs: list[str]) -> dict[str, Any]:
     return settings
 
 
+def flattened(settings: dict[str, Any]) -> dict[str, Any]:
+    """With each entry of a dict as a setting of its own, such as `env_args.gravity`."""
+    flat = {}
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}.{name}": entry for name, entry in value.items()}
+        else:
+            flat[key] = value
+    return flat
+
+
 def _parse(text: str | bytes, source: str) -> Any:
     try:
         return yaml.load(text, _Loader)
