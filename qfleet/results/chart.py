@@ -1,13 +1,14 @@
 """Line charts as inline SVG."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
 import numpy as np
 
 from qfleet.results.curves import unbroken_bands
+from qfleet.results.markup import Html
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fc9", "#444444")
 _WIDTH, _HEIGHT = 440, 250
@@ -15,6 +16,7 @@ _RIGHT, _TOP, _BOTTOM = 418, 14, 202
 _DIGIT_WIDTH, _BADGE_WIDTH = 10, 23  # at the largest type, which a phone gets
 _TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 _MAX_DOTS = 20
+MAX_GROUPS = len(_COLOURS)
 
 
 class Line(NamedTuple):
@@ -52,12 +54,17 @@ class _Axis:
         return list(zip(self(self.ticks).round(1), texts, strict=True))
 
 
-def chart(title: str, groups: Sequence[Sequence[Line]], timed: bool) -> str:
-    """Each group has a line for each run, against seconds or steps. Empty if none has a point."""
-    lines = [line for group in groups for line in group]
+def chart(
+    title: str, groups: Mapping[int, Sequence[Line]], timed: bool, brief: bool, most: int
+) -> Html:
+    """Each colour has a line for each run, against seconds or steps. Empty if none has a point.
+
+    A `brief` chart draws a group's runs only if they have no mean. A mean has `most` points.
+    """
+    lines = [line for group in groups.values() for line in group]
     xs, ys = np.concatenate([line.points for line in lines]).T
     if not len(xs):
-        return ""
+        return Html()
     x_label, unit = "steps", 1
     if timed:
         name, unit = next(u for u in _TIME_UNITS if xs.max() >= 3 * u[1] or u[1] == 1)
@@ -72,20 +79,22 @@ def chart(title: str, groups: Sequence[Sequence[Line]], timed: bool) -> str:
     # Where any group can have a mean, a thick line is never a single run.
     kind = "seed" if len(lines) > len(groups) else "main"
     parts, badges = [_frame(x, y, x_label, left)], _Badges()
-    for index, group in enumerate(groups):
+    for index, group in groups.items():
         parts.append(f'<g color="{colour(index)}">')
-        for line in group:
+        curves = [line.points for line in group]
+        bands = unbroken_bands(curves, most) if len(group) > 1 else []
+        for line in () if brief and bands else group:
             if len(line.points):
                 parts.append(_line(place(line.points), kind, line.name))
-                if len(lines) > 1:
+                if len(lines) > 1 and not brief:
                     badges.add(line, place(line.points), colour(index))
-        for means in unbroken_bands([line.points for line in group]) if len(group) > 1 else ():
+        for means in bands:
             outline = np.concatenate([means[:, [0, 2]], means[::-1, [0, 3]]])
             parts.append(f'<polygon class="band" points="{_points(place(outline))}"/>')
             parts.append(_line(place(means), "main", "mean"))
         parts.append("</g>")
     parts += badges.parts
-    return (
+    return Html(
         f"<figure><figcaption>{escape(title)}</figcaption>"
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
         f'aria-label="{escape(title)} against {x_label}">{"".join(parts)}</svg></figure>'
@@ -133,4 +142,4 @@ def _line(pixels: np.ndarray, kind: str, name: str) -> str:
 
 
 def _points(pixels: np.ndarray) -> str:
-    return " ".join(f"{x:g},{y:g}" for x, y in pixels)
+    return " ".join(f"{x:g},{y:g}" for x, y in pixels.tolist())

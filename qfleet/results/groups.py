@@ -1,14 +1,18 @@
 """Which runs repeat one experiment, and what to call each set of them."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from qfleet.monitoring.event_file import resumed_at
 from qfleet.planning import presets, rules
 from qfleet.results.history import History
 
 Settings = dict[str, Any]
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
 
 _INCIDENTAL = ("env", "seed", *rules.BUDGET, *rules.PLACEMENT)
 _BY_BUDGET = "(set by the budget)"
@@ -22,39 +26,86 @@ class Group:
 
 
 def group_by_method(runs: Sequence[History]) -> list[Group]:
-    """Runs are alike in a setting if they have one value of it, or if their budgets set it."""
-    stored = [{k: v for k, v in run.settings.items() if k not in _INCIDENTAL} for run in runs]
-    asked = [
-        method | dict.fromkeys(_set_by_budget(run), _BY_BUDGET)
-        for run, method in zip(runs, stored, strict=True)
-    ]
+    """A group spans Atari games, since their scores are summed up. Other environments stand alone."""
+    families = split(runs, lambda run: run.atari or run.env).values()
+    alike = [group for family in families for group in _groups(family, [])]
+    swept = [key for group in alike for key in _swept(group.runs)]
+    # An environment whose other runs have yet to start is labelled as the rest are.
+    return [group for family in families for group in _groups(family, swept, _swept(runs))]
 
-    def apart(methods: list[Settings], members: list[int]) -> set[str]:
-        return set(differing([methods[i] for i in members]))
 
-    # First those that were asked for alike, then those that came out alike all the same.
-    firsts = [asked.index(method) for method in asked]
-    groups: list[list[int]] = []
-    for first in dict.fromkeys(firsts):
-        members = [i for i, its_first in enumerate(firsts) if its_first == first]
-        for group in groups:
-            if not apart(stored, group + members) & apart(asked, group + members):
-                group += members
-                break
-        else:
-            groups.append(members)
-    methods = [stored[g[0]] | dict.fromkeys(apart(stored, g), _BY_BUDGET) for g in groups]
-    beside_the_point = dict.fromkeys(set(differing(stored)) - set(differing(asked)))
-    labels = _labels([method | beside_the_point for method in methods])
-    return [
-        Group(label, [runs[i] for i in sorted(group)])
-        for group, label in zip(groups, labels, strict=True)
-    ]
+def split(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    parts: dict[_Key, list[_Item]] = {}
+    for item in items:
+        parts.setdefault(key(item), []).append(item)
+    return parts
 
 
 def differing(settings: Sequence[Settings]) -> list[str]:
     keys = dict.fromkeys(key for each in settings for key in each)
     return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
+
+
+def spelled(value: object) -> str:
+    """A setting's value as `--set` takes it. Never blank."""
+    plain = isinstance(value, str) and value.strip()
+    return str(value) if plain else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _swept(runs: Sequence[History]) -> list[str]:
+    """The settings in which a sweep's runs of one environment and seed differ."""
+    cells = split((r for r in runs if r.sweep), lambda r: (r.sweep, r.env, r.settings["seed"]))
+    return [key for cell in cells.values() for key in differing([run.settings for run in cell])]
+
+
+def _groups(runs: list[History], swept: list[str], hints: Sequence[str] = ()) -> list[Group]:
+    """Runs are alike in a setting if they have one value of it, or if their budgets set it."""
+    incidental = set(_INCIDENTAL) - set(swept)
+    stored = [
+        {k: v for k, v in (run.settings | run.by_game).items() if k not in incidental}
+        for run in runs
+    ]
+    asked = [
+        method | dict.fromkeys(_set_by_budget(run), _BY_BUDGET)
+        for run, method in zip(runs, stored, strict=True)
+    ]
+    groups = _alike(stored, asked)
+    methods = [stored[g[0]] | dict.fromkeys(_apart(stored, g), _BY_BUDGET) for g in groups]
+    beside_the_point = dict.fromkeys(set(differing(stored)) - set(differing(asked)))
+    hints = [key for key in dict.fromkeys(hints) if asked[0].get(key, _BY_BUDGET) != _BY_BUDGET]
+    labels = _labels([method | beside_the_point for method in methods], hints)
+    found = [
+        Group(label, [runs[i] for i in sorted(g)]) for g, label in zip(groups, labels, strict=True)
+    ]
+    return sorted(found, key=_by_numbers) if all(run.sweep for run in runs) else found
+
+
+def _by_numbers(group: Group) -> list[Any]:
+    """The order of a sweep's folders would put 16 before 2."""
+    parts = re.split(r"(?<==)(-?\d+(?:\.\d+)?(?:e[-+]\d+)?)", group.label)
+    return [float(part) if i % 2 else part for i, part in enumerate(parts)]
+
+
+def _alike(stored: list[Settings], asked: list[Settings]) -> list[list[int]]:
+    """First those that were asked for alike, then those that came out alike all the same."""
+    fitted = {key for method in asked for key, value in method.items() if value == _BY_BUDGET}
+    rest = [{k: v for k, v in method.items() if k not in fitted} for method in asked]
+    groups: list[list[int]] = []
+    for kin in split(range(len(asked)), lambda i: rest.index(rest[i])).values():
+        found: list[list[int]] = []
+        for members in split(kin, lambda i: asked.index(asked[i])).values():
+            for group in found:
+                if not _apart(stored, group + members) & _apart(asked, group + members):
+                    group += members
+                    break
+            else:
+                found.append(members)
+        groups += found
+    return sorted(groups)
+
+
+def _apart(methods: list[Settings], members: list[int]) -> set[str]:
+    return set(differing([methods[i] for i in members]))
 
 
 def _set_by_budget(run: History) -> set[str]:
@@ -81,15 +132,19 @@ def _set_by_budget(run: History) -> set[str]:
     return found
 
 
-def _labels(methods: list[Settings]) -> list[str]:
+def _labels(methods: list[Settings], hints: list[str]) -> list[str]:
     def named_by(keys: list[str]) -> list[str]:
-        return [", ".join(f"{k}={m[k]}" if k in m else f"no {k}" for k in keys) for m in methods]
+        return [
+            ", ".join(f"{k}={spelled(m[k])}" for k in keys if k in m) or f"no {' or '.join(keys)}"
+            for m in methods
+        ]
 
-    keys = differing(methods) or ["preset"]
+    keys = differing(methods) or hints or ["preset"]
     if len(keys) <= _KEYS_IN_A_LABEL:
         return named_by(keys)
     needed: list[str] = []  # two presets differ in dozens of settings
     for key in keys:
         if len(set(named_by([*needed, key]))) > len(set(named_by(needed))):
             needed.append(key)
-    return [f"{label}, …" for label in named_by(needed)]
+    needed = needed or keys[:1]
+    return [label + ", …" * (needed != keys) for label in named_by(needed)]

@@ -16,10 +16,16 @@ def tag(name: str, *children: object, kind: str = "", **attributes: object) -> H
     return Html(f"<{name}{pairs}>{inner}</{name}>")
 
 
-def table(head: Sequence[object], rows: Iterable[Sequence[object]]) -> Html:
+def table(head: Sequence[object], rows: Iterable[Sequence[object]], kind: str = "") -> Html:
     """Each cell carries its heading, for narrow screens, where a wide table's rows are cards."""
     lines = [tag("tr", *(tag("th", cell) for cell in head))]
     for row in rows:
         cells = zip(head, ("-" if cell is None else cell for cell in row), strict=True)
         lines.append(tag("tr", *(tag("td", cell, data_label=label) for label, cell in cells)))
-    return tag("div", tag("table", *lines), kind="table wide" if len(head) > 2 else "table")
+    return tag(
+        "div", tag("table", *lines, kind=kind), kind="table wide" if len(head) > 2 else "table"
+    )
+
+
+def folded(title: str, *children: object, kind: str = "", **attributes: object) -> Html:
+    return tag("details", tag("summary", title), *children, kind=kind, **attributes)

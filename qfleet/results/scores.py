@@ -1,28 +1,36 @@
-"""Scores that compare across seeds and games (Agarwal et al. 2021)."""
+"""Atari scores on a common scale, and published ones to hold them against."""
 
 import csv
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping
 from importlib import resources
 
 import numpy as np
 
-_RESAMPLES = 2000
+# Few games that predict the median of all 57 (Aitchison et al. 2022). The weights were fitted
+# anew from the authors' data (maitchison/Atari-5, MIT).
+ATARI_5 = {
+    "battle_zone": 0.3820,
+    "name_this_game": 0.3108,
+    "phoenix": 0.1241,
+    "qbert": 0.0805,
+    "double_dunk": 0.0679,
+}
+ATARI_10 = {
+    "battle_zone": 0.1888,
+    "name_this_game": 0.1287,
+    "phoenix": 0.1643,
+    "qbert": 0.0592,
+    "double_dunk": 0.0852,
+    "amidar": 0.0825,
+    "bowling": 0.0559,
+    "frostbite": 0.0691,
+    "kung_fu_master": 0.0986,
+    "riverraid": 0.0486,
+}
 
-
-def confidence_interval(values: np.ndarray) -> np.ndarray:
-    """The 95% percentile bootstrap interval of the mean: [low, high]."""
-    picks = np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)))
-    return np.percentile(values[picks].mean(1), [2.5, 97.5])
-
-
-def interquartile_mean(games: Sequence[Sequence[float]]) -> float:
-    """The mean of the middle half of all runs. Each game weighs the same, whatever its seeds."""
-    scores = np.concatenate(games)
-    weights = np.concatenate([np.full(len(runs), 1 / len(runs) / len(games)) for runs in games])
-    order = scores.argsort()
-    edges = np.concatenate([[0], weights[order].cumsum()]).clip(0.25, 0.75)
-    return float(np.average(scores[order], weights=np.diff(edges)))
+PUBLISHED_AGENTS = ("DQN", "Rainbow")
+PUBLISHED_FRAMES = tuple(millions * 10**6 for millions in (1, 2, 4, 10, 20, 40, 200))
 
 
 def human_normalised(game: str, score: float) -> float:
@@ -31,9 +39,33 @@ def human_normalised(game: str, score: float) -> float:
     return (score - random) / (human - random)
 
 
+def median_estimate(weights: Mapping[str, float], games: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The median of 57 games, from the mean human-normalised scores of a few. 1 is human here."""
+    logs = [w * np.log10(1 + 100 * np.maximum(0, games[game])) for game, w in weights.items()]
+    return (10 ** np.sum(logs, axis=0) - 1) / 100
+
+
+def published_frames(frames: float) -> int:
+    """The least published budget that is no smaller, so that a comparison never flatters us."""
+    overshoot = 1.02  # a run ends a little past its budget
+    return next((f for f in PUBLISHED_FRAMES if f * overshoot >= frames), PUBLISHED_FRAMES[-1])
+
+
+@functools.cache
+def published(agent: str, frames: int) -> dict[str, float]:
+    """The scores of 55 games with sticky actions."""
+    rows = (row for row in _table("atari_published.csv") if row["agent"] == agent)
+    return {row["game"]: float(row[f"{frames // 10**6}M"]) for row in rows}
+
+
 @functools.cache
 def baselines() -> dict[str, tuple[float, float]]:
     """The random and the human score of the 57 usual Atari games."""
-    lines = resources.files("qfleet.results").joinpath("atari57.csv").read_text().splitlines()
-    rows = csv.DictReader(line for line in lines if not line.startswith("#"))
-    return {row["game"]: (float(row["random"]), float(row["human"])) for row in rows}
+    return {
+        row["game"]: (float(row["random"]), float(row["human"])) for row in _table("atari57.csv")
+    }
+
+
+def _table(name: str) -> csv.DictReader:
+    lines = resources.files("qfleet.results").joinpath(name).read_text().splitlines()
+    return csv.DictReader(line for line in lines if not line.startswith("#"))
