@@ -26,10 +26,6 @@ def score_is_final(status: dict[str, Any]) -> bool:
     return status["state"] not in LIVE and same
 
 
-def is_sweep(folder: Path) -> bool:
-    return (folder / "sweep.json").is_file()
-
-
 class Run:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         # A Ray job starts in a copy of its working folder, which Ray deletes afterwards.
@@ -41,12 +37,6 @@ class Run:
 
     def __fspath__(self) -> str:
         return str(self.path)
-
-    @property
-    def sweep(self) -> Path | None:
-        """The folder of the sweep that this run belongs to."""
-        folder = self.path.resolve().parent
-        return folder if is_sweep(folder) else None
 
     def about(self) -> dict[str, Any]:
         """The format, the environment's spec and the versions that made the run."""

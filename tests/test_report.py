@@ -1,5 +1,6 @@
 """The report: its statistics, what it groups, and that the page stands alone."""
 
+import csv
 import html
 import json
 import os
@@ -16,7 +17,7 @@ import scipy.stats
 
 import qfleet
 from probes import plan_for
-from qfleet.results import curves, scores
+from qfleet.results import curves, scores, stats
 from qfleet.results.groups import group_by_method
 from qfleet.results.history import read_histories
 from qfleet.results.report import write_report
@@ -52,7 +53,42 @@ def texts(page, path):
 
 
 def rows(page):
-    return {texts(row, "*")[0]: texts(row, "*")[1:] for row in page.iter("tr")}
+    """By the first cell, without a run's number."""
+    cells = (texts(row, "*") for row in page.iter("tr"))
+    return {re.sub(r"^\d+ ", "", first): rest for first, *rest in cells}
+
+
+def labels(page):
+    return texts(page, ".//li/b")
+
+
+def notes(page):
+    return texts(page, "p[@class='note']")
+
+
+def json_of(runs, folder):
+    write_report(runs, folder / "report.json")
+    return json.loads((folder / "report.json").read_text())
+
+
+def csv_of(runs, folder):
+    write_report(runs, folder / "report.csv")
+    with (folder / "report.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def seeds(folder, name, finals, status=(), **settings):
+    """A finished run for each final score."""
+    statuses = [{"eval_score": score, "eval_at_updates": 0} | dict(status) for score in finals]
+    return [
+        make_run(folder / f"{name}-{seed}", status=its, seed=seed, **settings)
+        for seed, its in enumerate(statuses, 1)
+    ]
+
+
+def sweep(folder, **manifest):
+    (folder / "sweep.json").write_text(json.dumps(manifest))
+    return [Run(folder)]
 
 
 def heights(svg, shape):
@@ -87,7 +123,7 @@ def test_seeds_form_a_band_and_other_settings_a_group(tmp_path):
         make_run(tmp_path / "c", lr=0.01),
     ]
     page = page_of([*runs, runs[0]], tmp_path)
-    assert texts(page, ".//li") == ["lr=0.001 (2 runs)", "lr=0.01 (1 run)"]
+    assert labels(page) == ["lr=0.001 (2 runs)", "lr=0.01 (1 run)"]
     svg = page.find(".//svg")
     assert heights(svg, "g/g[@class='main']/polyline") == pytest.approx([1, 20], abs=0.05)
     assert heights(svg, "g/polygon") == pytest.approx([0, 10, 30, 2], abs=0.05)
@@ -121,10 +157,8 @@ def test_a_mean_does_not_bridge_what_one_run_alone_reaches():
 def test_each_line_bears_the_number_of_its_run(tmp_path):
     runs = [make_run(tmp_path / name, lr=lr) for name, lr in (("a", 1), ("b", 2), ("c", 1))]
     page = page_of(runs, tmp_path)
-    listed = {
-        texts(row, "td")[0]: row.find(".//*[@data-number]").get("data-number")
-        for row in page.findall("section/div/table/tr")[1:]
-    }
+    cells = texts(page, "section/details[1]/div/table/tr/td[1]")
+    listed = dict(cell.split()[::-1] for cell in cells)
     badges = page.find(".//svg").findall("g[@class='badge']")
     assert {b.findtext("title"): b.findtext("text") for b in badges} == listed
     assert listed == {"a": "1", "c": "2", "b": "3"}
@@ -154,15 +188,14 @@ def test_rates_leave_out_the_time_in_which_nothing_was_done(tmp_path):
 def test_a_score_of_older_weights_says_so(tmp_path, status, stale):
     status = {"eval_score": 14.6, "steps": 415_000, "updates": 30_000} | status
     records = evaluations((1000, -21.0), (275_000, 14.6))
-    table = rows(page_of([make_run(tmp_path / "run", (), status, records, env="pong")], tmp_path))
-    note = "from step 275,000, not the final weights"
-    assert table["run"][-1] == "14.6" + note * stale
-    assert table["pong"][-1] == "100.0% (1 run)" + f"run: {note}" * stale
-    assert ("not of final weights" in table["Interquartile mean"][-1]) == stale
+    page = page_of([make_run(tmp_path / "run", (), status, records)], tmp_path)
+    assert rows(page)["run"][-1] == "14.6" + "from step 275,000, not the final weights" * stale
+    assert notes(page) == ["Scored before the final weights: 1 run (run)."] * stale
 
 
 def groups_of(runs):
-    return [[run.name for run in group.runs] for group in group_by_method(read_histories(runs))]
+    histories, _ = read_histories(runs)
+    return [[run.name for run in group.runs] for group in group_by_method(histories)]
 
 
 def planned(path, env="CartPole-v1", **settings):
@@ -188,7 +221,7 @@ def test_a_budget_does_not_split_a_group_and_a_chosen_schedule_does(tmp_path):
         ["warm"],
         ["unfitted"],
     ]
-    assert texts(page_of(runs, tmp_path), ".//li")[:2] == [
+    assert labels(page_of(runs, tmp_path))[:2] == [
         "warmup=(set by the budget), epsilon_steps=(set by the budget) (5 runs)",
         "warmup=(set by the budget), epsilon_steps=4000 (2 runs)",
     ]
@@ -196,7 +229,7 @@ def test_a_budget_does_not_split_a_group_and_a_chosen_schedule_does(tmp_path):
 
 def test_a_label_leaves_out_what_the_budget_set_in_every_run(tmp_path):
     runs = [planned(tmp_path / str(n), steps=n, lr=lr) for n, lr in ((3000, 0.1), (8000, 0.2))]
-    assert texts(page_of(runs, tmp_path), ".//li") == ["lr=0.1 (1 run)", "lr=0.2 (1 run)"]
+    assert labels(page_of(runs, tmp_path)) == ["lr=0.1 (1 run)", "lr=0.2 (1 run)"]
 
 
 @pytest.mark.parametrize(
@@ -225,8 +258,147 @@ def test_a_stored_run_keeps_its_group_when_it_gets_a_new_budget(tmp_path):
 
 
 def test_a_group_that_lacks_a_setting_has_a_label(tmp_path):
-    runs = [make_run(tmp_path / "a"), make_run(tmp_path / "b", tau=0.1)]
-    assert texts(page_of(runs, tmp_path), ".//li") == ["no tau (1 run)", "tau=0.1 (1 run)"]
+    arguments = [{}, {"gravity": 5}, {"gravity": ""}]
+    runs = [make_run(tmp_path / str(i), env_args={"g": 1} | a) for i, a in enumerate(arguments)]
+    page = page_of(runs, tmp_path)
+    assert labels(page) == [
+        "no env_args.gravity (1 run)",
+        "env_args.gravity=5 (1 run)",
+        'env_args.gravity="" (1 run)',
+    ]
+    for name in ("td", "th", "summary", "figcaption", "text", "title", "*[@class='number']"):
+        assert all(text.strip() for text in texts(page, f".//{name}"))
+
+
+def test_a_setting_that_is_newer_than_a_run_does_not_set_it_apart(tmp_path):
+    runs = [make_run(tmp_path / "old"), make_run(tmp_path / "new", hidden=[128, 128], noise=0.0)]
+    assert groups_of(runs) == [["old", "new"]]
+
+
+def test_a_presets_exception_for_one_game_does_not_split_a_group(tmp_path):
+    runs = [
+        make_run(tmp_path / name, env=game, preset="dqn2013", frame_skip=skip)
+        for name, game, skip in (("a", "pong", 4), ("b", "space_invaders", 3), ("c", "pong", 3))
+    ]
+    assert groups_of(runs) == [["a", "b"], ["c"]]
+
+
+@pytest.mark.parametrize("listed", [True, False])
+@pytest.mark.parametrize(("key", "values"), [("actors", (16, 2)), ("steps", (10_000, 3000))])
+def test_what_a_sweep_varies_is_never_taken_for_a_seed(tmp_path, key, values, listed):
+    for value in values:
+        fitted = {"warmup": min(1000, value // 5), "epsilon_steps": value // 2}
+        settings = {key: value} | (fitted if key == "steps" else {})
+        seeds(tmp_path, value, [value, value + 2], **settings)
+    found = json_of(sweep(tmp_path, vary=[key] * listed), tmp_path)["scores"]
+    assert [(row["group"], row["runs"], row["mean"]) for row in found] == [
+        (f"{key}={value}", 2, value + 1) for value in sorted(values)
+    ]
+
+
+def test_a_sweep_that_is_under_way(tmp_path):
+    seeds(tmp_path, "a", [1, 3], lr=0.1)
+    seeds(tmp_path, "b", [7], {"state": "stopped"}, lr=0.2)
+    seeds(tmp_path, "c", [None], {"state": "failed", "reason": "Boom."}, lr=0.1, env="Acrobot-v1")
+    (damaged,) = seeds(tmp_path, "d", [9])
+    (damaged.path / "config.yaml").write_text("{")
+    (tmp_path / "e-1").mkdir()
+    folders = sweep(tmp_path, vary=["lr"], runs={"a-1": {}, "e-1": {}, "f-1": {}})
+    report = json_of([*folders, Run(tmp_path / "a-1")], tmp_path)
+    keys = ("env", "group", "runs", "mean", "unfinished")
+    assert [tuple(map(row.get, keys)) for row in report["scores"]] == [
+        ("Acrobot-v1", "lr=0.1", 0, None, 0),
+        ("CartPole-v1", "lr=0.1", 2, 2, 0),
+        ("CartPole-v1", "lr=0.2", 1, 7, 1),
+    ]
+    assert report["notes"][0].startswith("d-1 is left out.")
+    assert report["notes"][1:] == [
+        f"Not started: 2 runs of the sweep {tmp_path.name}.",
+        "In CartPole-v1, the seeds are too few to tell “lr=0.1” and “lr=0.2” apart.",
+        "Left out for lack of a score: 1 run (c-1).",
+        "Counted though unfinished: 1 run (b-1).",
+    ]
+    assert notes(page_of(folders, tmp_path)) == report["notes"]
+
+
+def test_the_table_of_final_scores(tmp_path):
+    finals = {0.1: [480, 500, 460], 0.2: [470, 300, 490], 0.3: [20, 30, 10], 0.4: [5]}
+    runs = [run for lr, its in finals.items() for run in seeds(tmp_path, lr, its, lr=lr)]
+    table = csv_of(runs, tmp_path)
+    for row, its in zip(table[:3], finals.values(), strict=False):
+        interval = scipy.stats.t.interval(0.95, 2, np.mean(its), scipy.stats.sem(its))
+        assert [float(row["low"]), float(row["high"])] == pytest.approx(interval, abs=0.01)
+    assert [table[3][key] for key in ("runs", "mean", "low", "high")] == ["1", "5.0", "", ""]
+    assert [row["level_with_best"] for row in table] == ["True", "True", "False", "True"]
+    page = page_of(runs, tmp_path)
+    assert texts(page, "div/table/tr[2]/td")[1:5] == ["lr=0.1", "3", "480", "430.3 to 529.7"]
+    assert texts(page, "div/table/tr/td/b") == ["480", "420", "5"]
+
+
+@pytest.mark.parametrize(
+    ("other", "note"),
+    [
+        ({"steps": 900}, "In pong, the runs differ in budget: steps is 200 or 900."),
+        ({"protocol": "classic"}, "differ in protocol: protocol is sticky or classic."),
+        ({"env": "boxing", "time": 60}, "games, the runs differ in budget: time is 60 or unset."),
+        ({"env": "boxing", "lr": 1}, "The groups have played different games"),
+        ({"lr": 1, "eval_max_steps": 99}, "evaluation episodes end before 108,000 frames"),
+        ({"actors": 2}, "“preset=vector” repeats a seed"),
+    ],
+)
+def test_runs_that_do_not_compare_get_a_note(tmp_path, other, note):
+    usual = {"env": "pong", "protocol": "sticky", "steps": 200, "eval_max_steps": 27_000}
+    runs = seeds(tmp_path, "a", [1, 2], **usual)
+    assert write_report(runs, tmp_path / "report.csv") == []
+    runs += seeds(tmp_path, "b", [1, 2], **usual | other)
+    assert note in csv_of(runs, tmp_path)[0]["notes"]
+
+
+def test_numbers_from_info_and_symptoms(tmp_path):
+    names = ["<is_success>", *(f"cost {i}/sum" for i in range(63))]
+    symptom = "The Q-values have not moved."
+    runs = [make_run(tmp_path / "old", seed=9)]
+    for seed, rate in enumerate((0.2, 0.6)):
+        info = dict.fromkeys(names, rate)
+        status = {"train_info": info, "eval_info": {names[0]: 1.0}, "symptoms": [symptom]}
+        records = [
+            {"kind": "train", "steps": 100, "info": dict.fromkeys(names, 0.0)},
+            {"kind": "eval", "steps": 150, "info": {names[0]: 1.0}},
+            {"kind": "train", "steps": 200, "info": info},
+        ]
+        runs.append(make_run(tmp_path / str(seed), status=status, records=records, seed=seed))
+    page = page_of(runs, tmp_path)
+    assert rows(page)[names[0]] == ["preset=vector", "0.4", "1"]
+    assert rows(page)[names[-1]] == ["preset=vector", "0.4", "-"]
+    charts = page.findall("section/details//svg")
+    assert len(charts) == 5
+    assert charts[0].get("aria-label") == "<is_success>, in training against steps"
+    assert heights(charts[0], "g/g[@class='main']/polyline") == pytest.approx([0, 0.4], abs=0.01)
+    assert f"0, 1: {symptom}" in texts(page, ".//p")
+    (row,) = csv_of(runs, tmp_path)
+    assert (row["train_info.<is_success>"], row["symptoms"]) == ("0.4", symptom)
+    each_run = json_of(runs, tmp_path)["scores"][0]["each_run"]
+    assert [run["train_info"].get(names[1]) for run in each_run] == [None, 0.2, 0.6]
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+a", "-a", "@SUM(A1)", " =1", "\t=1"])
+def test_text_stays_text_in_a_spreadsheet(tmp_path, text):
+    status = {"symptoms": [text], "train_info": {text: -1}}
+    (row,) = csv_of(seeds(tmp_path, "a", [-3, -5], status, env=text), tmp_path)
+    assert (row["env"], row["symptoms"]) == (f"'{text}", f"'{text}")
+    assert (row["mean"], row[f"train_info.{text}"]) == ("-4.0", "-1.0")
+
+
+def test_many_environments_get_small_charts_and_many_groups_the_best_lines(tmp_path):
+    runs = [run for env in "abc" for run in seeds(tmp_path, env, [1, 2], env=env, lr=9)]
+    runs += [run for lr in range(1, 11) for run in seeds(tmp_path, lr, [lr, lr], env="d", lr=lr)]
+    page = page_of(runs, tmp_path)
+    assert texts(page, "details/summary") == ["a", "b", "c", "d"]
+    assert not page.findall("details[@open]")
+    overview = page.findall("section/details[@open]//svg")
+    assert [len(svg.findall("g/polygon")) for svg in overview] == [1, 1, 1, 8]
+    assert not page.findall(".//g[@class='seed']")
+    assert labels(page.findall("details")[-1]) == [f"lr={lr} (2 runs)" for lr in range(3, 11)]
 
 
 MEASURE = """<script>
@@ -247,10 +419,11 @@ page.onload = () => {
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
 def test_on_a_phone_everything_is_legible_and_on_the_screen(tmp_path):
-    status, records = {"eval_score": 14.6, "updates": 99}, evaluations((100, -0.00025), (200, 1e-4))
+    name, records = "long_name_" * 6, evaluations((100, -0.00025), (200, 1e-4))
+    status = {"eval_score": 14.6, "updates": 99, "train_info": {name: 1}, "symptoms": [name]}
     runs = [
-        make_run(tmp_path / f"{'long_name_' * 6}{i}", (), status, records, env="pong", lr=i % 2)
-        for i in range(4)
+        make_run(tmp_path / f"{name}{i}", (), status, records, env=env, protocol="sticky", lr=i % 2)
+        for i, env in enumerate(["pong"] * 4 + ["alien", "boxing", name])
     ]
     write_report(runs, tmp_path / "report.html")
     # A headless window cannot be that narrow.
@@ -274,8 +447,7 @@ def test_presets_are_labelled_by_name(tmp_path):
         make_run(tmp_path / name, preset=name, lr=i, gamma=i, n_step=i)
         for i, name in enumerate(("apex", "nature"))
     ]
-    labels = texts(page_of(runs, tmp_path), ".//li")
-    assert labels == ["preset=apex, … (1 run)", "preset=nature, … (1 run)"]
+    assert labels(page_of(runs, tmp_path)) == ["preset=apex, … (1 run)", "preset=nature, … (1 run)"]
 
 
 def test_the_band_covers_what_most_runs_reach():
@@ -283,17 +455,109 @@ def test_the_band_covers_what_most_runs_reach():
     assert curves.band(lines)[:, :2].tolist() == [[0, 4], [10, 4], [50, 6]]
 
 
-def test_the_interval_is_that_of_the_mean():
-    values = np.random.default_rng(1).normal(5, 2, 100)
-    expected = scipy.stats.norm.interval(0.95, values.mean(), scipy.stats.sem(values))
-    assert scores.confidence_interval(values) == pytest.approx(expected, abs=0.03)
+def test_the_mean_does_not_jump_where_seeds_end_one_after_another():
+    lines = [np.array([[0.0, y], [end, y]]) for y, end in ((0, 97), (3, 98), (9, 99))]
+    assert curves.band(lines)[:, :2].tolist() == [[0, 4], [97, 4]]
 
 
-def test_the_interquartile_mean():
-    games = np.random.default_rng(0).exponential(size=(8, 3))
+def test_the_band_is_scipys_bootstrap():
+    values = np.random.default_rng(1).exponential(size=(20, 3))
+    expected = scipy.stats.bootstrap([values], np.mean, method="percentile", rng=0)
+    interval = np.array(expected.confidence_interval)
+    assert stats.bootstrap_band(values) == pytest.approx(interval.T, rel=0.04)
+
+
+@pytest.mark.parametrize("runs", [2, 3, 5, 30, 1000])
+def test_the_interval_is_scipys(runs):
+    values = np.random.default_rng(runs).normal(5, 2, runs)
+    expected = scipy.stats.ttest_1samp(values, 0).confidence_interval()
+    assert stats.mean(values) == pytest.approx([values.mean(), *expected], rel=1e-5)
+
+
+def test_groups_differ_when_welchs_test_says_so():
+    rng = np.random.default_rng(0)
+    pairs = [(rng.normal(0, 1, rng.integers(2, 6)), rng.normal(3, 2, 4)) for _ in range(100)]
+    expected = [scipy.stats.ttest_ind(a, b, equal_var=False).pvalue < 0.05 for a, b in pairs]
+    assert [stats.differ(a, b) for a, b in pairs] == expected
+    assert 20 < sum(expected) < 80
+    assert not stats.differ([500, 500], [500, 500])
+
+
+@pytest.mark.parametrize("shape", [(8, 3), (5, 3), (57, 5), (1, 1), (3, 2)])
+def test_the_interquartile_mean_is_scipys(shape):
+    games = np.random.default_rng(0).exponential(size=shape)
     expected = scipy.stats.trim_mean(games, 0.25, axis=None)
-    assert scores.interquartile_mean(list(games)) == pytest.approx(expected)
-    assert scores.interquartile_mean([[0] * 9, [1], [2], [1000]]) == pytest.approx(1.5)
+    assert stats.interquartile_mean(list(games)) == pytest.approx(expected)
+
+
+def test_a_game_weighs_the_same_whatever_its_seeds():
+    games = [np.array(runs) for runs in ([0] * 9, [1], [2], [1000])]
+    assert stats.interquartile_mean(games) == pytest.approx(1.5)
+
+
+def test_the_stratified_interval_is_scipys(tmp_path):
+    normalised = np.random.default_rng(0).normal(np.arange(1, 6)[:, None], 0.7, (5, 5))
+    runs = []
+    for game, its in zip(scores.ATARI_5, normalised, strict=True):
+        random, human = scores.baselines()[game]
+        runs += seeds(tmp_path, game, (random + its * (human - random)).tolist(), env=game)
+
+    def iqm(*games, axis):
+        return scipy.stats.trim_mean(np.concatenate(games, axis), 0.25, axis)
+
+    expected = scipy.stats.bootstrap(normalised, iqm, method="percentile", rng=0)
+    (found,) = json_of(runs, tmp_path)["atari"]
+    assert found["iqm"] == pytest.approx(iqm(*normalised, axis=0))
+    interval = [found["iqm_low"], found["iqm_high"]]
+    assert interval == pytest.approx(expected.confidence_interval, abs=0.03)
+    assert found["atari5_low"] < found["atari5"] < found["atari5_high"]
+    assert "atari10" not in found
+    assert float(csv_of(runs, tmp_path)[0]["group_iqm_low"]) == found["iqm_low"]
+
+
+@pytest.mark.parametrize(("better_by", "apart"), [(0.1, False), (30, True)])
+def test_groups_are_told_apart_over_all_games(tmp_path, better_by, apart):
+    runs = [
+        run
+        for game in ("pong", "boxing")
+        for lr, gain in ((1, 0), (2, better_by))
+        for run in seeds(tmp_path, f"{game}{lr}", [gain, gain + 4, gain + 9], env=game, lr=lr)
+    ]
+    note = "Over all games, the seeds are too few to tell “lr=1” and “lr=2” apart."
+    assert (note in write_report(runs, tmp_path / "report.csv")) != apart
+
+
+@pytest.mark.parametrize(
+    ("agent", "expected"), [("DQN", [0, 12, 35, 57, 89]), ("Rainbow", [0, 6, 39, 90, 111])]
+)
+def test_the_atari_5_estimates_of_the_published_agents(agent, expected):
+    for millions, percent in zip((2, 4, 10, 40, 200), expected, strict=True):
+        known = scores.published(agent, millions * 10**6)
+        games = {game: scores.human_normalised(game, score) for game, score in known.items()}
+        assert round(100 * scores.median_estimate(scores.ATARI_5, games)) == percent
+        assert len(games) == 55
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps", "frames"),
+    [
+        ({}, 1_000_008, 4),
+        ({}, 600_000, 4),
+        ({}, 10**9, 200),
+        ({"protocol": "classic"}, 10**6, None),
+        ({"frame_skip": 3}, 10**6, None),
+        ({"env_args": {"mode": 1}}, 10**6, None),
+    ],
+)
+def test_published_scores_need_their_protocol(tmp_path, settings, steps, frames):
+    settings = {"env": "alien", "protocol": "sticky"} | settings
+    runs = seeds(tmp_path, "a", [900], {"steps": steps}, **settings)
+    report = json_of(runs, tmp_path)
+    (row,) = report["scores"]
+    expected = {4: (635.0, 787.5), 200: (2437.9, 3345.5), None: (None, None)}[frames]
+    assert (row.get("dqn"), row.get("rainbow")) == expected
+    assert (f"DQN at {frames}M frames" in rows(page_of(runs, tmp_path))) == bool(frames)
+    assert any("No published scores" in note for note in report["notes"]) != bool(frames)
 
 
 def test_human_normalised_scores(tmp_path):
@@ -307,15 +571,17 @@ def test_human_normalised_scores(tmp_path):
         ("alien", {}),
     ]
     runs = [make_run(tmp_path / env, env=env, status=status) for env, status in results]
-    table = rows(page_of(runs, tmp_path).find("div/table"))
-    assert {game: cells[-1] for game, cells in table.items()} == {
-        "game": "preset=vector",
-        "boxing": "800.0% (1 run)",
-        "breakout": "50.0% (1 run)",
-        "freeway": "0.0% (1 run)",
-        "pong": "100.0% (2 runs)",
-        "Interquartile mean": "75.0% (4 games)",
+    totals, games = map(rows, page_of(runs, tmp_path).findall("div/table"))
+    assert {game: cells[-1] for game, cells in games.items()} == {
+        "environment": "of human",
+        "boxing": "800.0%",
+        "breakout": "50.0%",
+        "freeway": "0.0%",
+        "pong": "100.0%",
+        "tetris": "-",
+        "alien": "-",
     }
+    assert totals["preset=vector"] == ["4", "5", "75.0%", "75.0%"]
     assert len(scores.baselines()) == 57
 
 
@@ -327,9 +593,9 @@ def test_names_stay_text(tmp_path):
         make_run(tmp_path / "other", env=name, network="mlp"),
     ]
     page = page_of(runs, tmp_path)
-    assert texts(page, ".//h2") == [name]
+    assert texts(page, "section/h2") == [name]
     assert f"{name}: ValueError: {name}" in texts(page, ".//p")
-    assert f"network={name} (1 run)" in texts(page, ".//li")
+    assert f"network={name} (1 run)" in labels(page)
     text = (tmp_path / "report.html").read_text()
     assert not [word for word in ("<img", "<script", "<link", "http", "url(") if word in text]
 
@@ -362,15 +628,18 @@ def test_a_long_run_is_thinned_and_keeps_its_shape(tmp_path):
 
 
 def test_steps_that_go_back_after_a_kill_are_put_in_order():
-    records = [{"x": x, "y": y} for x, y in ((1, 1), (3, 2), (2, 5), (3, 4))]
-    assert curves.curve(records, "x", "y").tolist() == [[1, 1], [2, 5], [3, 3]]
+    steps, values = np.array([(1, 1), (3, 2), (2, 5), (3, 4)]).T
+    assert curves.curve(steps, values).tolist() == [[1, 1], [2, 5], [3, 3]]
 
 
 def test_bad_input_spoils_nothing(tmp_path):
     run, out = make_run(tmp_path / "run"), tmp_path / "old.html"
     out.write_text("old")
+    (tmp_path / "sweep").mkdir()
     for runs, path, message in (
         ([run, Run(tmp_path)], out, "holds no run"),
+        (sweep(tmp_path / "sweep"), out, "has started yet"),
+        ([run], run.path / "run.json", "keep that name"),
         ([run], run.path / "config.yaml", "must end in .html"),
         ([run], tmp_path / "missing" / "new.html", "no folder"),
     ):

@@ -60,9 +60,9 @@ class Sender:
             self._client = CLIENTS[self._name](self._run)
             self._say(f"Sending to {self._name}: {self._client.where}")
         path = self._run.path / "metrics.jsonl"
-        with contextlib.ExitStack() as stack:
-            if path.exists():
-                self._send_from(stack.enter_context(path.open("rb")), self._client)
+        if path.exists():
+            with path.open("rb") as file:
+                self._send_from(file, self._client)
         if last:
             self._client.finish(self._run.status()["state"])
 

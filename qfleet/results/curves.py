@@ -7,6 +7,7 @@ import numpy as np
 from qfleet.results.stats import bootstrap_band
 
 MAX_POINTS = 200
+_NEARLY = 0.85
 
 
 def curve(x: np.ndarray, y: np.ndarray, most: int = MAX_POINTS) -> np.ndarray:
@@ -31,12 +32,17 @@ def band(curves: Sequence[np.ndarray], most: int = MAX_POINTS) -> np.ndarray:
         return np.empty((0, 4))
     grid = np.unique(np.concatenate([points[:, 0] for points in drawn]))
     values = np.array([np.interp(grid, c[:, 0], c[:, 1], np.nan, np.nan) for c in drawn])
-    covered = np.flatnonzero(2 * np.isfinite(values).sum(0) > len(curves))
+    runs = np.isfinite(values).sum(0)
+    covered = np.flatnonzero(2 * runs > len(curves))
+    # Seeds end at slightly different points, and the mean would jump as each drops out.
+    end_of_all = grid[runs == runs.max()][-1]
+    if len(covered) and end_of_all > _NEARLY * grid[covered[-1]]:
+        covered = covered[grid[covered] <= end_of_all]
     kept = covered[np.linspace(0, len(covered) - 1, min(len(covered), most), dtype=int)]
     rows = np.empty((len(kept), 4))
     reached = np.isfinite(values[:, kept])
     for present in np.unique(reached.T, axis=0):
-        here = (reached.T == present).all(1)
+        here = np.equal(reached.T, present).all(1)
         known = values[present][:, kept[here]]
         rows[here] = np.column_stack([grid[kept[here]], known.mean(0), bootstrap_band(known)])
     return rows

@@ -34,7 +34,7 @@ _INFO = (
     "These are means over recent episodes, and then over a group's runs. NAME is an episode's "
     "last value, and NAME/sum the sum over its steps."
 )
-_OPEN_ROWS = 12  # a longer table starts folded
+_OPEN_ROWS = 8  # a longer table starts folded
 _INFO_CHARTED = 4
 
 

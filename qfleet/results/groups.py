@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from qfleet.monitoring.event_file import resumed_at
 from qfleet.planning import presets, rules
 from qfleet.results.history import History
+from qfleet.sweep_layout import manifest
 
 Settings = dict[str, Any]
 _Item = TypeVar("_Item")
@@ -26,12 +27,9 @@ class Group:
 
 
 def group_by_method(runs: Sequence[History]) -> list[Group]:
-    """A group spans Atari games, since their scores are summed up. Other environments stand alone."""
+    """A group spans Atari games, which are summed up. Any other environment stands alone."""
     families = split(runs, lambda run: run.atari or run.env).values()
-    alike = [group for family in families for group in _groups(family, [])]
-    swept = [key for group in alike for key in _swept(group.runs)]
-    # An environment whose other runs have yet to start is labelled as the rest are.
-    return [group for family in families for group in _groups(family, swept, _swept(runs))]
+    return [group for family in families for group in _groups(family, _swept(family))]
 
 
 def split(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
@@ -52,13 +50,19 @@ def spelled(value: object) -> str:
     return str(value) if plain else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _swept(runs: Sequence[History]) -> list[str]:
-    """The settings in which a sweep's runs of one environment and seed differ."""
-    cells = split((r for r in runs if r.sweep), lambda r: (r.sweep, r.env, r.settings["seed"]))
-    return [key for cell in cells.values() for key in differing([run.settings for run in cell])]
+def _swept(runs: list[History]) -> list[str]:
+    """What sweeps have varied on purpose, which sets runs apart even if it is only a placement."""
+    sweeps = dict.fromkeys(run.sweep for run in runs if run.sweep)
+    keys = [key for sweep in sweeps for key in manifest(sweep).get("vary", ())]
+    # Targets that are files can differ too. That shows where runs would otherwise be the same.
+    for group in _groups(runs, keys) if sweeps else ():
+        in_sweeps = (run for run in group.runs if run.sweep)
+        for twins in split(in_sweeps, lambda r: (r.sweep, r.env, r.settings["seed"])).values():
+            keys += [key for key in differing([r.settings for r in twins]) if key in _INCIDENTAL]
+    return list(dict.fromkeys(keys))
 
 
-def _groups(runs: list[History], swept: list[str], hints: Sequence[str] = ()) -> list[Group]:
+def _groups(runs: list[History], swept: list[str]) -> list[Group]:
     """Runs are alike in a setting if they have one value of it, or if their budgets set it."""
     incidental = set(_INCIDENTAL) - set(swept)
     stored = [
@@ -66,14 +70,13 @@ def _groups(runs: list[History], swept: list[str], hints: Sequence[str] = ()) ->
         for run in runs
     ]
     asked = [
-        method | dict.fromkeys(_set_by_budget(run), _BY_BUDGET)
+        method | dict.fromkeys(_set_by_budget(run) - set(swept), _BY_BUDGET)
         for run, method in zip(runs, stored, strict=True)
     ]
     groups = _alike(stored, asked)
     methods = [stored[g[0]] | dict.fromkeys(_apart(stored, g), _BY_BUDGET) for g in groups]
     beside_the_point = dict.fromkeys(set(differing(stored)) - set(differing(asked)))
-    hints = [key for key in dict.fromkeys(hints) if asked[0].get(key, _BY_BUDGET) != _BY_BUDGET]
-    labels = _labels([method | beside_the_point for method in methods], hints)
+    labels = _labels([method | beside_the_point for method in methods], swept)
     found = [
         Group(label, [runs[i] for i in sorted(g)]) for g, label in zip(groups, labels, strict=True)
     ]
@@ -132,19 +135,19 @@ def _set_by_budget(run: History) -> set[str]:
     return found
 
 
-def _labels(methods: list[Settings], hints: list[str]) -> list[str]:
+def _labels(methods: list[Settings], swept: list[str]) -> list[str]:
     def named_by(keys: list[str]) -> list[str]:
         return [
             ", ".join(f"{k}={spelled(m[k])}" for k in keys if k in m) or f"no {' or '.join(keys)}"
             for m in methods
         ]
 
-    keys = differing(methods) or hints or ["preset"]
-    if len(keys) <= _KEYS_IN_A_LABEL:
-        return named_by(keys)
-    needed: list[str] = []  # two presets differ in dozens of settings
-    for key in keys:
+    keys = differing(methods)
+    # A varied setting is named even where one value alone has started, so that labels match.
+    needed = [key for key in swept if any(key in method for method in methods)]
+    if len({*keys, *needed}) <= _KEYS_IN_A_LABEL:
+        return named_by(list(dict.fromkeys(needed + keys)) or ["preset"])
+    for key in keys:  # two presets differ in dozens of settings
         if len(set(named_by([*needed, key]))) > len(set(named_by(needed))):
             needed.append(key)
-    needed = needed or keys[:1]
-    return [label + ", …" * (needed != keys) for label in named_by(needed)]
+    return [label + ", …" * bool(set(keys) - set(needed)) for label in named_by(needed)]

@@ -13,13 +13,17 @@ import numpy as np
 from qfleet.metrics import METRICS
 from qfleet.planning import presets, rules, stored_config
 from qfleet.results.curves import curve
-from qfleet.run import Run, is_sweep
+from qfleet.run import Run
+from qfleet.status_view import count
+from qfleet.sweep_layout import is_sweep, manifest, sweep_of
 from qfleet_actors.envs.catalog import find_game
+from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
 from qfleet_core.settings.config import Config
 from qfleet_core.settings.config_file import flattened
 
 INFO_KINDS = {"train": "training", "eval": "evaluation"}
+_ATARI = Spec("atari", (4, 84, 84), "uint8", 18)
 
 Columns = dict[str, np.ndarray]  # NaN where a record has no number
 
@@ -83,7 +87,7 @@ class History:
 
 
 def read_histories(folders: Sequence[Run]) -> tuple[list[History], list[str]]:
-    """The runs in these run or sweep folders, and a sentence on each that had to be left out.
+    """The runs in these run or sweep folders, and sentences on those that are left out.
 
     Each is named by as much of its path as tells it from the others.
     """
@@ -101,6 +105,9 @@ def read_histories(folders: Sequence[Run]) -> tuple[list[History], list[str]]:
             left_out.append(f"{name} is left out. {error}")  # one must not cost a sweep its report
     if not histories:
         raise QfleetError(left_out[0])
+    for sweep in sorted(filter(is_sweep, named)):
+        if waiting := sum(sweep / name not in runs for name in manifest(sweep).get("runs", ())):
+            left_out.append(f"Not started: {count(waiting, 'run')} of the sweep {sweep.name}.")
     return histories, left_out
 
 
@@ -128,11 +135,11 @@ def _read(run: Run, name: str) -> History:
     return History(
         name,
         run.path,
-        run.sweep,
+        sweep_of(run.path),
         game.rom if game else env,
         bool(game),
         _in_effect(stored, bool(game)),
-        _by_game(run, stored, game.rom) if game else {},
+        _by_game(stored, game.rom) if game else {},
         about["versions"],
         status,
         {key: _column(records, key) for key in ("wall_seconds", *METRICS)},
@@ -148,10 +155,10 @@ def _in_effect(stored: dict[str, Any], atari: bool) -> dict[str, Any]:
     return {key: list(v) if isinstance(v, tuple) else v for key, v in kept.items()}
 
 
-def _by_game(run: Run, stored: dict[str, Any], game: str) -> dict[str, Any]:
+def _by_game(stored: dict[str, Any], game: str) -> dict[str, Any]:
     if stored.get("preset") not in presets.PRESETS:
         return {}
-    own, usual = (presets.preset_for(stored["preset"], run.spec(), g) for g in (game, "any other"))
+    own, usual = (presets.preset_for(stored["preset"], _ATARI, g) for g in (game, "any other"))
     usual = stored_config.completed(usual)
     return {key: usual[key] for key, value in own.items() if stored.get(key) == value != usual[key]}
 

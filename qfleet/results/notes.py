@@ -6,7 +6,7 @@ from typing import NamedTuple
 from qfleet.planning import rules
 from qfleet.results.aggregates import Aggregate
 from qfleet.results.final_scores import Result, level_with_the_best
-from qfleet.results.groups import differing, spelled, split
+from qfleet.results.groups import Settings, differing, spelled, split
 from qfleet.results.history import History
 from qfleet.status_view import count
 
@@ -31,37 +31,36 @@ def notes_on(results: dict[str, list[Result]], aggregates: Sequence[Aggregate]) 
     return [*_across_games(results, aggregates), *notes, *_on_runs(runs)]
 
 
-def _some(names: Iterable[str]) -> str:
+def _some(names: Iterable[str], word: str = "and") -> str:
     *others, last = names = list(names)
     if len(names) > _NAMES_IN_A_NOTE:
         others = names[: _NAMES_IN_A_NOTE - 1]
         last = f"{len(names) - len(others):,} more"
-    return f"{', '.join(others)} and {last}" if others else last
+    return f"{', '.join(others)} {word} {last}" if others else last
 
 
 def _quoted(labels: Iterable[str]) -> str:
     return _some(f"“{label}”" for label in labels)
 
 
-def _differences(settings: Sequence[dict]) -> Iterator[str]:
+def _differences(settings: Sequence[Settings]) -> Iterator[str]:
     for what, names in (("protocol", _PROTOCOL), ("budget", rules.BUDGET)):
         keys = [key for key in differing(settings) if key.partition(".")[0] in names]
-        values = {
-            key: sorted(
-                {spelled(each[key]) if each.get(key) is not None else "unset" for each in settings}
-            )
-            for key in keys
-        }
-        if values:
-            listed = "; ".join(f"{key} is {_some(its)}" for key, its in values.items())
+        if keys:
+            listed = "; ".join(f"{key} is {_some(_values(settings, key), 'or')}" for key in keys)
             yield f"the runs differ in {what}: {listed}."
+
+
+def _values(settings: Sequence[Settings], key: str) -> list[str]:
+    values = {"unset" if each.get(key) is None else spelled(each[key]) for each in settings}
+    return sorted(values, key=lambda text: (len(text), text))
 
 
 def _within(results: list[Result]) -> Iterator[str]:
     runs = [run for result in results for run in result.runs]
     yield from _differences([run.settings for run in runs])
     if len({run.scored_by for run in runs} - {None}) > 1:
-        yield "some runs count with an evaluation and others, which have none, with their training."
+        yield "some runs count with an evaluation and those that have none with their training."
     if len(level := level_with_the_best(results)) > 1:
         labels = _quoted(result.label for result in results if result in level)
         yield f"the seeds are too few to tell {labels} apart."
@@ -94,7 +93,7 @@ def _across_games(results: dict[str, list[Result]], aggregates: Sequence[Aggrega
             texts.append(f"Over all games, the seeds are too few to tell {_quoted(level)} apart.")
     if games and not any(result.published_frames for game in games for result in results[game]):
         texts.append(
-            "Published scores are left out: they need protocol=sticky, frame_skip=4 and no env_args."
+            "No published scores: they need protocol=sticky, frame_skip=4 and no env_args."
         )
     return [Note(text, games) for text in texts]
 

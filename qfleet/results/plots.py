@@ -14,7 +14,7 @@ _MAX_RUNS = 8  # whose own lines a reader can follow
 _POINTS_AMONG_MANY = 50
 _MEANS = (
     "A thick line, in its 95% bootstrap band, is the mean of a group's runs that reach that far. "
-    "It is drawn only where more than half of them do. Thin lines are single runs."
+    "It is drawn only where more than half of them do. A thin line is a single run."
 )
 
 

@@ -101,7 +101,7 @@ def assignments(pairs: list[str]) -> dict[str, Any]:
 
 def flattened(settings: dict[str, Any]) -> dict[str, Any]:
     """With each entry of a dict as a setting of its own, such as `env_args.gravity`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, dict):
             flat |= {f"{key}.{name}": entry for name, entry in value.items()}
