@@ -333,6 +333,7 @@ def test_the_table_of_final_scores(tmp_path):
     page = page_of(runs, tmp_path)
     assert texts(page, "div/table/tr[2]/td")[1:5] == ["lr=0.1", "3", "480", "430.3 to 529.7"]
     assert texts(page, "div/table/tr/td/b") == ["480", "420", "5"]
+    assert notes(page)[0].endswith("tell the best, “lr=0.1”, from “lr=0.2” and “lr=0.4”.")
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,7 @@ def test_a_tracker_that_comes_back_gets_each_record_once(tmp_path, monkeypatch):
     monkeypatch.setattr(trackers_sender, "_PAUSE_SECONDS", 0)
     assert trackers_sender.Sender("mlflow", run, say).follow(ended)
     assert said[1:] == [
-        "Cannot send to mlflow, which the run can do without: No route.",
+        "Cannot send to mlflow for now: No route.",
         "mlflow is back, and has what it had missed.",
     ]
     assert in_mlflow()[1]("loss") == [(i, i) for i in range(251)]
@@ -167,7 +167,7 @@ def test_a_server_that_never_answers_does_not_hold_a_run_up(tmp_path, train, mon
         def wait_until_it_hangs(record):
             if not connections:
                 connections.append(server.accept()[0])
-                senders.extend(p for p in psutil.Process().children() if "--follow" in p.cmdline())
+                senders.extend(p for p in psutil.Process().children() if "mlflow" in p.cmdline())
 
         run = train("CartPole-v1", steps=300, trackers="mlflow", callback=wait_until_it_hangs)
         connections[0].close()

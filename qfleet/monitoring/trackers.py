@@ -50,9 +50,10 @@ class Trackers:
         with writing(log):
             log.parent.mkdir(exist_ok=True)
             errors = log.open("ab")
+        follow = f"--follow={PATIENCE_SECONDS}"
         with errors:
             sender = subprocess.Popen(
-                [sys.executable, "-P", "-m", _SENDER, name, self._run.path, "--follow"],
+                [sys.executable, "-P", "-m", _SENDER, name, self._run.path, follow],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

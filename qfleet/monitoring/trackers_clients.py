@@ -84,7 +84,7 @@ class Mlflow:
         from mlflow.entities import Param, RunTag
 
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
-        with locked(run.path.parent):  # or a sweep's runs race to make the store and the experiment
+        with locked(Path.cwd()):  # or runs race to make the default store, and the experiment
             self._client = client = MlflowClient()
             known = client.get_experiment_by_name(name)
             experiment = known.experiment_id if known else client.create_experiment(name)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from qfleet.metrics import METRICS
-from qfleet.monitoring.trackers import PATIENCE_SECONDS, require_installed
+from qfleet.monitoring.trackers import require_installed
 from qfleet.monitoring.trackers_clients import CLIENTS, Client, Point, locked
 from qfleet.run import Run
 from qfleet_core.errors import QfleetError
@@ -43,9 +43,7 @@ class Sender:
                 traceback.print_exc()
                 if not failures:
                     reason = " ".join(str(error).split()) or repr(error)
-                    self._say(
-                        f"Cannot send to {self._name}, which the run can do without: {reason:.300}"
-                    )
+                    self._say(f"Cannot send to {self._name} for now: {reason:.300}")
                 failures += 1
             else:
                 if failures:
@@ -97,10 +95,10 @@ def _values(record: dict[str, Any]) -> dict[str, float]:
     return {name: v for name, v in values.items() if v is not None and math.isfinite(v)}
 
 
-def _await_the_driver(ended: threading.Event) -> None:
+def _await_the_driver(ended: threading.Event, patience: float) -> None:
     os.read(0, 1)  # it writes when the run ends, and the pipe closes if it is killed
     ended.set()
-    time.sleep(PATIENCE_SECONDS)
+    time.sleep(patience)
     os.killpg(0, signal.SIGKILL)  # the driver gave us a process group of our own
 
 
@@ -108,7 +106,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tracker", choices=CLIENTS)
     parser.add_argument("run", type=Run, help="a run folder")
-    parser.add_argument("--follow", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--follow", type=float, help=argparse.SUPPRESS)  # the driver's patience
     options = parser.parse_args()
     folder = options.run.path / "trackers" / options.tracker
     try:
@@ -128,7 +126,9 @@ def main() -> int:
 
     ended = threading.Event()
     if options.follow:
-        threading.Thread(target=_await_the_driver, args=[ended], daemon=True).start()
+        threading.Thread(
+            target=_await_the_driver, args=[ended, options.follow], daemon=True
+        ).start()
     else:
         ended.set()
     with locked(folder):  # the sender of a driver that was killed may still be at work

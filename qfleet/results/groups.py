@@ -64,11 +64,7 @@ def _swept(runs: list[History]) -> list[str]:
 
 def _groups(runs: list[History], swept: list[str]) -> list[Group]:
     """Runs are alike in a setting if they have one value of it, or if their budgets set it."""
-    incidental = set(_INCIDENTAL) - set(swept)
-    stored = [
-        {k: v for k, v in (run.settings | run.by_game).items() if k not in incidental}
-        for run in runs
-    ]
+    stored = [_method(run, swept) for run in runs]
     asked = [
         method | dict.fromkeys(_set_by_budget(run) - set(swept), _BY_BUDGET)
         for run, method in zip(runs, stored, strict=True)
@@ -81,6 +77,12 @@ def _groups(runs: list[History], swept: list[str]) -> list[Group]:
         Group(label, [runs[i] for i in sorted(g)]) for g, label in zip(groups, labels, strict=True)
     ]
     return sorted(found, key=_by_numbers) if all(run.sweep for run in runs) else found
+
+
+def _method(run: History, swept: list[str]) -> Settings:
+    """A setting that is None counts as absent, as it does in `differing`."""
+    settings = (run.settings | run.by_game).items()
+    return {k: v for k, v in settings if k in swept or (k not in _INCIDENTAL and v is not None)}
 
 
 def _by_numbers(group: Group) -> list[Any]:

@@ -35,12 +35,18 @@ def _some(names: Iterable[str], word: str = "and") -> str:
     *others, last = names = list(names)
     if len(names) > _NAMES_IN_A_NOTE:
         others = names[: _NAMES_IN_A_NOTE - 1]
-        last = f"{len(names) - len(others):,} more"
+        last = f"{len(names) - len(others):,} others"
     return f"{', '.join(others)} {word} {last}" if others else last
 
 
 def _quoted(labels: Iterable[str]) -> str:
     return _some(f"“{label}”" for label in labels)
+
+
+def _too_few_seeds(best: str, *others: str) -> str:
+    if len(others) == 1:  # the same words whichever leads, so that games share one note
+        return f"the seeds are too few to tell {_quoted(sorted([best, *others]))} apart."
+    return f"the seeds are too few to tell the best, “{best}”, from {_quoted(others)}."
 
 
 def _differences(settings: Sequence[Settings]) -> Iterator[str]:
@@ -62,8 +68,7 @@ def _within(results: list[Result]) -> Iterator[str]:
     if len({run.scored_by for run in runs} - {None}) > 1:
         yield "some runs count with an evaluation and those that have none with their training."
     if len(level := level_with_the_best(results)) > 1:
-        labels = _quoted(result.label for result in results if result in level)
-        yield f"the seeds are too few to tell {labels} apart."
+        yield _too_few_seeds(*(result.label for result in level))
     for result in results:
         if len({run.settings["seed"] for run in result.scored}) < len(result.scored):
             yield f"{_quoted([result.label])} repeats a seed, so its interval may be too narrow."
@@ -86,11 +91,11 @@ def _across_games(results: dict[str, list[Result]], aggregates: Sequence[Aggrega
         across = _differences([each for its in settings for each in its])
         texts += [f"Across the games, {text}" for text in across if text not in within]
         best = max(ours, key=lambda aggregate: aggregate.figures["iqm"].value)
-        level = [a.label for a in ours if a is best or not best.differs_from(a)]
+        level = [a.label for a in ours if a is not best and not best.differs_from(a)]
         if any(len(aggregate.games) < len(games) for aggregate in ours):
             texts.append("The groups have played different games, so their totals do not compare.")
-        elif len(level) > 1:
-            texts.append(f"Over all games, the seeds are too few to tell {_quoted(level)} apart.")
+        elif level:
+            texts.append(f"Over all games, {_too_few_seeds(best.label, *level)}")
     if games and not any(result.published_frames for game in games for result in results[game]):
         texts.append(
             "No published scores: they need protocol=sticky, frame_skip=4 and no env_args."
