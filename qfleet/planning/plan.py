@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from qfleet.monitoring import trackers
 from qfleet.planning import environment, footprint, presets, rules, sizing, stored_config
 from qfleet.planning.hardware import Hardware
 from qfleet_actors import eval_schedule
@@ -37,6 +38,7 @@ def make_plan(
 
     A `spec` is that of a run that is resumed.
     """
+    trackers.require_installed(asked.trackers)
     game = catalog.find_game(asked.env)
     given = asked.given() | _protocol_of(game, asked)
     code = load_code(asked)
