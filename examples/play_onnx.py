@@ -36,7 +36,11 @@ def make_env(about: dict[str, Any]) -> gymnasium.Env:
     if about["env"] not in gymnasium.registry:
         raise SystemExit(f"{about['env']} is no Gymnasium id. Build it in make_env instead.")
     env = gymnasium.make(about["env"], **about["env_args"])
-    return FlattenObservation(env) if about["observation"]["flatten"] else env
+    if about.get("left_out") or any(name.startswith("observation/") for name in about):
+        raise SystemExit("Its observations have several parts. Feed them in play instead.")
+    env = FlattenObservation(env) if about["observation"]["flatten"] else env
+    stack = about.get("frame_stack", 1)
+    return FrameStackObservation(env, stack) if stack > 1 else env
 
 
 def play(
@@ -44,12 +48,14 @@ def play(
 ) -> float:
     """The score of one greedy episode."""
     shape, dtype = about["observation"]["shape"], about["observation"]["dtype"]
-    observation, _ = env.reset(seed=seed)
+    observation, info = env.reset(seed=seed)
     score = 0.0
     for _ in range(about["eval_max_steps"]):
-        batch = np.asarray(observation, dtype).reshape(1, *shape)
-        (actions,) = model.run(["action"], {"observation": batch})
-        observation, reward, terminated, truncated, _ = env.step(int(actions[0]))
+        inputs = {"observation": np.asarray(observation, dtype).reshape(1, *shape)}
+        if "mask" in about:
+            inputs["mask"] = np.asarray(info["action_mask"], np.uint8)[None]
+        (actions,) = model.run(["action"], inputs)
+        observation, reward, terminated, truncated, info = env.step(actions[0])
         score += float(reward)
         if terminated or truncated:
             break
