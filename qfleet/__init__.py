@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from qfleet.api import resume, train
     from qfleet.policy import Policy, load_policy
     from qfleet.run import Run
+    from qfleet.sweeps.api import sweep
     from qfleet_core.agent import td
     from qfleet_core.agent.heads import Head
     from qfleet_core.agent.target_rules import TargetRule
@@ -23,6 +24,7 @@ __all__ = [
     "TargetRule",
     "load_policy",
     "resume",
+    "sweep",
     "td",
     "train",
 ]
@@ -36,6 +38,7 @@ _HOMES = {
     "Run": "qfleet.run",
     "load_policy": "qfleet.policy",
     "resume": "qfleet.api",
+    "sweep": "qfleet.sweeps.api",
     "train": "qfleet.api",
 }
 

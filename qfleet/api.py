@@ -32,8 +32,22 @@ _OFF_THE_CLUSTER = {"address": None, "actors": "auto", "device": "auto"}
 _LIBRARIES = ("qfleet", "torch", "ray", "gymnasium", "ale-py", "numpy")
 
 
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """What a sweep gives one of its runs, in place of all that the run would find."""
+
+    hardware: hardware.Hardware
+    session: ray_session.Session | None  # of the Ray that this process has joined
+
+
 def train(
-    target: Target, /, *, callback: Listener | None = None, progress: bool = True, **settings: Any
+    target: Target,
+    /,
+    *,
+    callback: Listener | None = None,
+    progress: bool = True,
+    _slot: Slot | None = None,
+    **settings: Any,
 ) -> Run:
     """Train an agent, and return its run when that has finished or was stopped.
 
@@ -41,10 +55,10 @@ def train(
     fields of Config, and go on top. `callback` gets each record of metrics.jsonl as it is written.
     """
     started = time.monotonic()
-    config, inherited = _layered(target, settings)
+    config, inherited = layered(target, settings)
     run = Run(config.out or _new_folder(config))
     run.require_unused()
-    with _planned(config, inherited) as (plan, cluster), run.claim():
+    with _planned(config, inherited, _slot) as (plan, cluster), run.claim():
         run.require_unused()
         run.write_about(id=secrets.token_hex(8), spec=dataclasses.asdict(plan.spec), **_versions())
         _write_config(run, plan.stored)
@@ -57,6 +71,7 @@ def resume(
     *,
     callback: Listener | None = None,
     progress: bool = True,
+    _slot: Slot | None = None,
     **settings: Any,
 ) -> Run:
     """Go on with a run. A new budget replaces the old one; placement may change too."""
@@ -74,10 +89,13 @@ def resume(
     config = stored_config.restore(stored | settings, needed=_CODE)
     with run.claim(), contextlib.ExitStack() as stack:
         past = _past(run)
-        _require_budget_left(config, past.status, new_budget)
+        if _slot:  # it gets what is left of its budget, if only for the final evaluation
+            past = dataclasses.replace(past, spent_seconds=past.status.get("wall_seconds", 0.0))
+        else:
+            _require_budget_left(config, past.status, new_budget)
         inherited = stored.keys() - settings.keys()
         try:
-            plan, cluster = stack.enter_context(_planned(config, inherited))
+            plan, cluster = stack.enter_context(_planned(config, inherited, _slot))
         except ray_session.NoCluster as error:
             if "address" in settings:
                 raise
@@ -94,11 +112,11 @@ def resume(
 
 def plan_only(target: Target, /, **settings: Any) -> Plan:
     """What `train` would do. It starts and writes nothing."""
-    with _planned(*_layered(target, settings)) as (plan, _):
+    with _planned(*layered(target, settings)) as (plan, _):
         return plan
 
 
-def _layered(target: Target, settings: dict[str, Any]) -> tuple[Config, set[str]]:
+def layered(target: Target, settings: dict[str, Any]) -> tuple[Config, set[str]]:
     """The target's settings under the caller's, and those of the target's that may fall void."""
     if isinstance(settings.get("out"), os.PathLike):
         settings = settings | {"out": os.fspath(settings["out"])}
@@ -116,9 +134,11 @@ def _layered(target: Target, settings: dict[str, Any]) -> tuple[Config, set[str]
 
 @contextlib.contextmanager
 def _planned(
-    config: Config, inherited: set[str]
+    config: Config, inherited: set[str], slot: Slot | None = None
 ) -> Iterator[tuple[Plan, ray_session.Session | None]]:
-    if config.in_process or not ray_session.has_cluster(config.address):
+    if slot:
+        yield make_plan(config, slot.hardware, inherited), slot.session
+    elif config.in_process or not ray_session.has_cluster(config.address):
         here = hardware.this_machine(config.device, config.in_process)
         yield make_plan(config, here, inherited), None
     else:

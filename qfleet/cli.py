@@ -12,11 +12,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from qfleet import status_view
 from qfleet.run import LIVE, Run
+from qfleet.sweeps import view as sweep_view
+from qfleet.sweeps.folder import Sweep
 from qfleet_core.errors import QfleetError, did_you_mean, require_supported_system
 
 if TYPE_CHECKING:
     from qfleet.policy import Policy
 
+_TARGET = "an Atari game, a Gymnasium id, module:factory, file.py:factory or a YAML config"
 _BUDGET = {"steps": "N", "episodes": "N", "time": "SECONDS", "until_score": "X"}
 _PLACEMENT = {"actors": "N|auto", "shards": "N", "device": "auto|cpu|cuda", "address": "ADDR"}
 _LEARNING = {
@@ -70,22 +73,23 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         return sub
 
     train = add(_train, takes_run=False)
-    train.add_argument(
-        "target",
-        metavar="TARGET",
-        help="an Atari game, a Gymnasium id, module:factory, file.py:factory or a YAML config",
-    )
-    train.add_argument("--dry-run", action="store_true", help="Print the plan and start nothing.")
-    resume = add(_resume)
-    if arguments[:1] in (["train"], ["resume"]):
+    train.add_argument("target", metavar="TARGET", help=_TARGET)
+    resume, sweep = add(_resume), add(_sweep, takes_run=False)
+    _add_grid_options(sweep)
+    for sub in (train, sweep):
+        sub.add_argument("--dry-run", action="store_true", help="Print the plan and start nothing.")
+    if arguments[:1] in (["train"], ["resume"], ["sweep"]):
         _add_settings(train, _BUDGET | _PLACEMENT | _LEARNING)
         _add_settings(resume, _BUDGET | _PLACEMENT)
+        common = {key: value for key, value in _LEARNING.items() if key not in ("out", "seed")}
+        _add_settings(sweep, _BUDGET | _PLACEMENT | common)
 
-    status = add(_status)
-    status.add_argument("--watch", action="store_true", help="keep showing it until the run ends")
+    status = add(_status, takes_run=False)
+    status.add_argument("--watch", action="store_true", help="keep showing it until it ends")
     status.add_argument("--json", action="store_true")
     add(_scale).add_argument("--actors", metavar="N|auto", required=True)
-    add(_stop)
+    for sub in (status, add(_stop, takes_run=False)):
+        sub.add_argument("run", metavar="RUN|DIR", help="the folder of a run or of a sweep")
 
     evaluate = add(_eval)
     evaluate.add_argument("--episodes", metavar="N")
@@ -95,8 +99,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     evaluate.add_argument("--video", metavar="FILE", help="also write an episode: .mp4 or .gif")
     evaluate.add_argument("--json", action="store_true")
     report = add(_report, takes_run=False)
-    report.add_argument("runs", metavar="RUN", nargs="+", help="run folders")
-    report.add_argument("--out", metavar="FILE.html", default="report.html")
+    report.add_argument("runs", metavar="RUN|DIR", nargs="+", help="folders of runs or sweeps")
+    report.add_argument("--out", metavar="FILE.html|FILE.csv|FILE.json", default="report.html")
     export = add(_export)
     export.add_argument("--out", metavar="FILE.onnx", required=True)
     _add_policy_options(export)
@@ -106,6 +110,26 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         hint = did_you_mean(unknown[0], options.parser._option_string_actions)
         raise QfleetError(f"Unknown option {unknown[0]}.{hint}")
     return options
+
+
+def _add_grid_options(parser: argparse.ArgumentParser) -> None:
+    games = "; or atari5, atari10 or atari57"
+    parser.add_argument("targets", metavar="TARGET", nargs="+", help=_TARGET + games)
+    parser.add_argument("--out", metavar="DIR", required=True, help="The sweep's folder.")
+    parser.add_argument(
+        "--seeds", metavar="N|A,B,...", default="1", help="Seeds 1 to N, or those listed."
+    )
+    parser.add_argument(
+        "--vary",
+        metavar="KEY=A,B",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="Values to try, such as lr=1e-3,3e-4 or 'hidden=[64],[64,64]'. Several make a grid.",
+    )
+    parser.add_argument(
+        "--parallel", metavar="N", type=int, help="Runs at a time. By default, as many as fit."
+    )
 
 
 def _add_policy_options(parser: argparse.ArgumentParser) -> None:
@@ -169,12 +193,26 @@ def _resume(options: argparse.Namespace) -> None:
     api.resume(options.run, **settings)
 
 
+def _sweep(options: argparse.Namespace) -> None:
+    """Train every combination of targets, seeds and varied settings, or go on with that."""
+    settings = _settings(options)
+    from qfleet.sweeps import api, grid
+
+    seeds, vary = grid.parse_seeds(options.seeds), grid.parse_vary(options.vary)
+    if "out" in settings:
+        raise QfleetError("out is set twice.")
+    settings |= {"out": options.out, "seeds": seeds, "vary": vary, "parallel": options.parallel}
+    api.sweep(options.targets, dry_run=options.dry_run, **settings)
+
+
 def _status(options: argparse.Namespace) -> None:
-    """Show how a run is doing and what holds it back."""
+    """Show how a run is doing and what holds it back, or how far a sweep is."""
+    folder = _run_or_sweep(options.run)
+    lines = sweep_view.full if isinstance(folder, Sweep) else status_view.full
     redraw = options.watch and sys.stdout.isatty() and not options.json
     while True:
-        status = Run(options.run).status()
-        text = json.dumps(status) if options.json else "\n".join(status_view.full(status))
+        status = folder.status()
+        text = json.dumps(status) if options.json else "\n".join(lines(status))
         print("\x1b[H\x1b[J" * redraw + text, flush=True)
         if not options.watch or status["state"] not in LIVE:
             return
@@ -188,11 +226,18 @@ def _scale(options: argparse.Namespace) -> None:
 
 
 def _stop(options: argparse.Namespace) -> None:
-    """End a live run, with a checkpoint and an evaluation of it."""
-    run = Run(options.run)
-    run.stop()
-    status = run.status()
-    print(f"The run has {status['state']}, at {status['steps']:,} steps.")
+    """End a live run, with a checkpoint and an evaluation of it, or a sweep and its runs."""
+    folder = _run_or_sweep(options.run)
+    folder.stop()
+    status = folder.status()
+    if isinstance(folder, Sweep):
+        print(sweep_view.ending(status))
+    else:
+        print(f"The run has {status['state']}, at {status['steps']:,} steps.")
+
+
+def _run_or_sweep(path: str) -> Run | Sweep:
+    return Sweep(path) if Sweep(path).exists() else Run(path)
 
 
 def _eval(options: argparse.Namespace) -> None:
@@ -227,7 +272,7 @@ def _eval(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    """Write one HTML page with the curves of these runs."""
+    """Compare runs: a page with their curves, or a table of their final scores."""
     from qfleet.results.report import write_report
 
     write_report([Run(path) for path in options.runs], Path(options.out))

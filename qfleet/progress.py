@@ -2,7 +2,7 @@
 
 import sys
 import time
-from typing import Any
+from typing import Any, Self
 
 from rich.console import Console
 from rich.live import Live
@@ -16,15 +16,13 @@ from qfleet.run import LIVE, Run
 _LINE_SECONDS = 5.0
 
 
-class Progress:
-    def __init__(self, plan: Plan, run: Run) -> None:
-        self._live = Live(console=Console(), auto_refresh=False) if sys.stdout.isatty() else None
-        self._line_at = time.monotonic()
-        self._told_dashboard = self._told_final = False
-        self._say(headline(plan))
-        self._say(f"Run folder: {run.path}")
+class Display:
+    def __init__(self, shown: bool = True) -> None:
+        self._shown = shown
+        on_terminal = shown and sys.stdout.isatty()
+        self._live = Live(console=Console(), auto_refresh=False) if on_terminal else None
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Self:
         if self._live:
             self._live.start()
         return self
@@ -33,31 +31,44 @@ class Progress:
         if self._live:
             self._live.stop()
 
+    def _draw(self, lines: list[str]) -> None:
+        if self._live:
+            self._live.update(Text("\n".join(lines)), refresh=True)
+
+    def say(self, line: str) -> None:
+        if self._live:
+            self._live.console.print(Text(line), soft_wrap=True)
+        elif self._shown:
+            print(line, flush=True)
+
+
+class Progress(Display):
+    def __init__(self, plan: Plan, run: Run) -> None:
+        super().__init__()
+        self._line_at = time.monotonic()
+        self._told_dashboard = self._told_final = False
+        self.say(headline(plan))
+        self.say(f"Run folder: {run.path}")
+
     def show_status(self, status: dict[str, Any]) -> None:
         if self._live:
-            self._live.update(Text("\n".join(status_view.summary(status))), refresh=True)
+            self._draw(status_view.summary(status))
             return
         if status["dashboard_url"] and not self._told_dashboard:
             self._told_dashboard = True
-            self._say(f"Ray dashboard: {status_view.dashboard(status)}")
+            self.say(f"Ray dashboard: {status_view.dashboard(status)}")
         ended = status["state"] not in LIVE
         if ended or (status["steps"] and time.monotonic() - self._line_at > _LINE_SECONDS):
             self._line_at = time.monotonic()
-            self._say(status_view.one_line(status))
+            self.say(status_view.one_line(status))
         if ended and status["state"] != "failed":  # an exception tells that
-            self._say(status["reason"])
+            self.say(status["reason"])
         elif status["ending"] and "final weights" in status["advice"] and not self._told_final:
             self._told_final = True
-            self._say("Training has ended. Evaluating the final weights, which Ctrl-C skips.")
+            self.say("Training has ended. Evaluating the final weights, which Ctrl-C skips.")
 
     def show_record(self, record: dict[str, Any]) -> None:
         if record["kind"] == "event":
-            self._say(record["message"])
+            self.say(record["message"])
         elif record["kind"] == "eval" and record["capped"]:
-            self._say(f"{record['capped']} evaluation episodes were cut off at eval_max_steps.")
-
-    def _say(self, line: str) -> None:
-        if self._live:
-            self._live.console.print(Text(line), soft_wrap=True)
-        else:
-            print(line, flush=True)
+            self.say(f"{record['capped']} evaluation episodes were cut off at eval_max_steps.")

@@ -152,7 +152,8 @@ class Coordinator:
         """One that has not started holds nothing. A learner on its way back may still be needed."""
 
         def over(role: RoleState) -> bool:
-            returning = role.kind == "learner" and role.restarts and not self._stopping()
+            has_past = role.restarts or self._stats.totals["updates"]
+            returning = role.kind == "learner" and has_past and not self._stopping()
             left = self._stats.roles.get(role.name) is not role
             return role.done or left or (role.pid is None and not returning)
 

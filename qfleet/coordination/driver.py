@@ -29,6 +29,7 @@ class Past:
     checkpoint: Checkpoint | None = None
     scores: tuple[float, ...] = ()  # of its training episodes
     warnings: tuple[str, ...] = ()
+    spent_seconds: float = 0.0  # of its time budget
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,9 @@ class Driver:
             replay = self.run.path / "replay"
             supervisor = Supervisor(self.plan, fleet, stats, writer, replay, past.checkpoint)
             scaler = Scaler(self.plan, fleet, supervisor, stats, writer)
+            started = self.started - past.spent_seconds
             return Coordinator(
-                self.plan, self.run, stats, writer, supervisor, scaler, interrupts, self.started
+                self.plan, self.run, stats, writer, supervisor, scaler, interrupts, started
             ).run()
 
     def _open_fleet(self, stack: contextlib.ExitStack, stats: RunStats, writer: RunWriter) -> Fleet:

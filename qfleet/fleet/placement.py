@@ -7,11 +7,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from qfleet.fleet import ray_cluster
 from qfleet.fleet.base import Launch
+from qfleet.planning.hardware import Hardware
 
 
 class Placement:
-    def __init__(self, device: str, private: bool) -> None:
+    def __init__(self, device: str, hardware: Hardware, private: bool) -> None:
         self._device = device
+        self._hardware = hardware
         self._private = private
         self._nodes: dict[str, str] = {}  # of the roles that are placed now
         self._last_nodes: dict[str, str] = {}
@@ -24,9 +26,11 @@ class Placement:
     def options(self, launch: Launch) -> dict[str, Any] | None:
         """Ray's options, or None while the role has no node to go to."""
         if launch.kind == "learner" and self._device == "cuda":
-            return {"num_cpus": 0, "num_gpus": 1}
+            return {"num_cpus": 0, "num_gpus": self._hardware.gpu_share}
         if self._private or launch.kind == "actor":
             return {"num_cpus": int(not self._private)}
+        if launch.kind == "learner" and self._hardware.shared:  # or all would crowd one node
+            return {"num_cpus": 1, "scheduling_strategy": "SPREAD"}
         # A shard goes back to its journal. Otherwise all but the actors stay together.
         cpus = ray_cluster.cpus_by_node()
         wishes = [launch.name] * (launch.kind == "shard") + ["learner"]

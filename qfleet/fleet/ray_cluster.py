@@ -50,7 +50,10 @@ def room(plan: Plan, waiting: list[Launch], deferred: list[Launch]) -> Room:
     unplaced = (*learners, *actors[::-1][:lacking_cpus])
     refused = status.autoscaling_state.infeasible_resource_requests
     at_its_limit = bool(unplaced and refused and plan.hardware.autoscaling)
-    return Room(dataclasses.replace(plan.hardware, cores=cores), unplaced, at_its_limit)
+    ours = (
+        plan.hardware if plan.hardware.shared else dataclasses.replace(plan.hardware, cores=cores)
+    )
+    return Room(ours, unplaced, at_its_limit)
 
 
 def _pending(status: Any, resource: str) -> int:

@@ -61,7 +61,7 @@ class RayFleet:
             RunContext(user_code, plan.spec, server.address, keys, token, self._journals)
         )
         self._hosted: dict[str, _Hosted] = {}
-        self._placement = Placement(plan.config.device, session.private)
+        self._placement = Placement(plan.config.device, plan.hardware, session.private)
         self._deferred: dict[str, Launch] = {}  # until there is a node for the learner
         self._placed_at = 0.0
         self._returned: deque[tuple[_Hosted, Future]] = deque()  # filled by Ray's thread

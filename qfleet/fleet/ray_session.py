@@ -149,6 +149,13 @@ def _head_settings(home: Path) -> dict[str, str]:
     }
 
 
+def current_address() -> str:
+    """Where another process on this machine can join the Ray that this one is in."""
+    import ray
+
+    return str(ray.get_runtime_context().gcs_address)
+
+
 def _dashboard_url() -> str | None:
     from ray._private.worker import get_dashboard_url
 

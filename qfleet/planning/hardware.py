@@ -27,6 +27,8 @@ class Hardware:
     cluster: bool = False  # then each actor reserves a core
     autoscaling: bool = False  # then more nodes may come, of any kind
     gpu_problem: str | None = None  # why a GPU that is there cannot be used
+    shared: bool = False  # then these are one run's part of a sweep's hardware
+    gpu_share: float = 1.0  # of one GPU, which the learner reserves
 
 
 def this_machine(device: str = "auto", in_process: bool = False) -> Hardware:
@@ -53,10 +55,18 @@ def gpu_problem() -> str | None:
 
 def _gpu_problem_elsewhere() -> str | None:
     """A CUDA context would hold GPU memory for as long as this process lives."""
-    script = f"from {__name__} import gpu_problem; raise SystemExit(gpu_problem())"
-    result = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
+    result = _python(f"from {__name__} import gpu_problem; raise SystemExit(gpu_problem())")
     lines = result.stderr.strip().splitlines() or ["torch crashes on the GPU"]
     return lines[-1] if result.returncode else None
+
+
+def gpu_count() -> int:
+    """For a machine on which torch has a GPU."""
+    return int(_python("import torch; print(torch.cuda.device_count())").stdout.split()[-1])
+
+
+def _python(script: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
 
 
 def learner_threads(config: Config, spec: Spec, node_cores: int) -> int:

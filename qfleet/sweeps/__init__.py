@@ -1,0 +1,1 @@
+"""Grids of runs: checked whole, packed onto the hardware, and resumed where they stood."""
