@@ -10,7 +10,7 @@ from qfleet.fleet.ray_session import ONE_THREAD
 
 NAMES = (
     *("actor", "replay", "train", "scale", "learner", "startup", "precision", "wide"),
-    *("faults", "ratio", "pace", "memory", "pong"),
+    *("faults", "ratio", "pace", "memory", "pong", "sweep"),
 )
 
 
