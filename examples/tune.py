@@ -37,7 +37,7 @@ def trial(settings: dict, steps: int, out: Path) -> None:
 def search(trials: int, steps: int, out: Path) -> None:
     scheduler = tune.schedulers.ASHAScheduler(
         time_attr="steps",
-        grace_period=steps // 4,
+        grace_period=steps // 5,
         reduction_factor=2,
         max_t=steps + 1,  # a trial that gets this far ends by itself, with its final evaluation
     )
