@@ -30,6 +30,8 @@ class Folder:
 
     def about(self) -> dict[str, Any]:
         about = self._read(f"{self.KIND}.json")
+        if not isinstance(about.get("format"), int):
+            raise QfleetError(f"{self.path} has a {self.KIND}.json that qfleet did not write.")
         if about["format"] > FORMAT:
             raise QfleetError(f"{self.path} is in format {about['format']}. Upgrade qfleet.")
         return about

@@ -27,6 +27,7 @@ from qfleet.sweeps.progress import SweepProgress
 from qfleet_core.errors import QfleetError
 
 _FAILURES_NAMED = 5
+_CHECKED_IN_SILENCE = 20
 
 
 class RunsFailed(QfleetError):
@@ -65,6 +66,8 @@ def sweep(
     left.sort(key=lambda member: grid.seeds.index(member.seed))
     display = SweepProgress(folder, shown=progress or dry_run)
     if left:
+        if (variants := len({member.variant for member in left})) > _CHECKED_IN_SILENCE:
+            display.say(f"Checking {variants:,} combinations of target and settings.")
         with packing.survey([member.variant.config for member in left]) as capacity:
             plans = _checked(left, capacity.hardware)
             before = Packing(**about["packing"]) if "packing" in about else None

@@ -44,12 +44,17 @@ class _Worker:
         with contextlib.suppress(OSError):  # `failure` will tell that it has died
             self.connection.send_bytes(pickled(message))
 
+    def has_ended_its_job(self) -> bool:
+        """A process that an environment has forked can hold a dead worker's connection open."""
+        return self.connection.poll() or self.process.poll() is not None
+
     def failure(self) -> str | None:
-        try:
-            return self.connection.recv()
-        except (EOFError, OSError):
-            code = self.process.wait()
-            return f"Its process died, {f'of signal {-code}' if code < 0 else f'with code {code}'}."
+        with contextlib.suppress(EOFError, OSError):
+            if self.connection.poll():
+                return self.connection.recv()
+        code = self.process.wait()
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+        return f"Its process {how}."
 
     def close(self) -> None:
         self.connection.close()
@@ -86,8 +91,8 @@ class Pool:
                 return
             self._hand_out(waiting, done)
             busy = self._busy()
-            ready = multiprocessing.connection.wait([w.connection for w in busy], _TICK_SECONDS)
-            for each in (w for w in busy if w.connection in ready):
+            multiprocessing.connection.wait([each.connection for each in busy], _TICK_SECONDS)
+            for each in filter(_Worker.has_ended_its_job, busy):
                 assert each.job
                 run, failure, each.job = each.job.run, each.failure(), None
                 if failure or not waiting:  # after a failure, its state is not to be trusted

@@ -24,7 +24,7 @@ def tally(status: dict[str, Any]) -> str:
     counts = status["counts"]
     parts = [f"{counts['finished']:,} of {count(len(status['runs']), 'run')} done"]
     parts += [f"{counts[s]:,} {s}" for s in ("running", "stopped", "failed") if counts[s]]
-    if status["seconds_left"] is not None:
+    if status["seconds_left"]:
         parts.append(f"about {clock(status['seconds_left'])} left")
     return ", ".join(parts)
 

@@ -23,18 +23,18 @@ def serve(connection: Connection) -> None:
     sys.path[:] = connection.recv()
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
+    from qfleet.fleet import ray_session  # slow, so not before it listens
+
     slot, address = pickle.loads(inbox.get())
     with contextlib.ExitStack() as stack:
-        if address:
-            from qfleet.fleet import ray_session
-
-            stack.enter_context(ray_session.joined(address))
         while message := inbox.get():
             job = None
             try:
                 job = pickle.loads(message)
                 if job.settings["in_process"]:
                     _load_libraries()
+                else:  # only the first call joins
+                    stack.enter_context(ray_session.joined(address))
                 job.carry_out(slot)
                 failure = None
             except Exception as error:
