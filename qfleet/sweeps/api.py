@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -66,30 +66,17 @@ def sweep(
     left.sort(key=lambda member: grid.seeds.index(member.seed))
     display = SweepProgress(folder, shown=progress or dry_run)
     if left:
-        if (variants := len({member.variant for member in left})) > _CHECKED_IN_SILENCE:
-            display.say(f"Checking {variants:,} combinations of target and settings.")
-        with packing.survey([member.variant.config for member in left]) as capacity:
-            plans = _checked(left, capacity.hardware)
-            before = Packing(**about["packing"]) if "packing" in about else None
-            pairs = [(variant.config, plan) for variant, plan in plans.items()]
-            packed = packing.pack(pairs, len(left), capacity, parallel, before)
+        with _packed(about, left, parallel, display) as (plans, packed, capacity):
             how = packed.describe([variant.config for variant in plans])
-            opening = [f"Training {len(left):,} of {count(len(runs), 'run')}, {how}."]
-            opening += [*summary.warnings(pairs[0][1]), f"Sweep folder: {folder.path}"]
+            opening = f"Training {len(left):,} of {count(len(runs), 'run')}, {how}."
             if dry_run:
-                display.say("\n".join([*opening, *(f"  {m.run.path.name}" for m in left)]))
+                display.say("\n  ".join([opening, *(member.run.path.name for member in left)]))
                 return runs
             with folder.claim(), display:
                 if manifest.extended(folder, grid)[0] != about:
                     raise QfleetError(f"Another command has just changed {folder.path}. Try again.")
-                for member in left:
-                    about["runs"][member.run.path.name] |= _facts(plans[member.variant])
-                about["packing"] = dataclasses.asdict(packed)
-                folder.write_about(**about)
-                display.say("\n".join(opening))
-                jobs = [
-                    _job(m, packed.settings_for(m.variant.config, plans[m.variant])) for m in left
-                ]
+                jobs = _enrol(folder, about, left, plans, packed)
+                display.say(f"{opening}\nSweep folder: {folder.path}")
                 _train(folder, about, jobs, packed, capacity, display)
     status = folder.status()
     display.say("\n".join([*view.summary(status, len(status["best"]))[1:], view.ending(status)]))
@@ -99,6 +86,24 @@ def sweep(
 
 def _is_done(folder: Sweep, about: dict[str, Any], run: Run) -> bool:
     return bool(folder.row(run.path.name, about["runs"][run.path.name])["state"] == "finished")
+
+
+@contextlib.contextmanager
+def _packed(
+    about: dict[str, Any], members: list[Member], parallel: int | None, display: SweepProgress
+) -> Iterator[tuple[dict[Variant, Plan], Packing, Capacity]]:
+    """A cluster stays joined for as long as this lasts."""
+    configs = [variant.config for variant in {member.variant for member in members}]
+    with packing.survey(configs) as capacity:
+        if len(configs) > _CHECKED_IN_SILENCE:
+            display.say(f"Checking {len(configs):,} combinations of target and settings.")
+        plans = _checked(members, capacity.hardware)
+        before = Packing(**about["packing"]) if "packing" in about else None
+        pairs = [(variant.config, plan) for variant, plan in plans.items()]
+        packed = packing.pack(pairs, len(members), capacity, parallel, before)
+        for warning in summary.warnings(pairs[0][1]):
+            display.say(warning)
+        yield plans, packed, capacity
 
 
 def _checked(members: list[Member], hardware: Hardware) -> dict[Variant, Plan]:
@@ -115,10 +120,26 @@ def _checked(members: list[Member], hardware: Hardware) -> dict[Variant, Plan]:
     return plans
 
 
-def _facts(plan: Plan) -> dict[str, Any]:
-    """What `status` needs of a run's settings, without reading them all."""
-    budget = {key: getattr(plan.config, key) for key in ("steps", "episodes", "time")}
-    return {"budget": budget, "evaluated": bool(plan.config.eval_share), "failure": None}
+def _enrol(
+    folder: Sweep,
+    about: dict[str, Any],
+    members: list[Member],
+    plans: dict[Variant, Plan],
+    packed: Packing,
+) -> list[Job]:
+    """Writes the manifest, with what `status` needs of each run's settings."""
+    jobs = []
+    for member in members:
+        plan = plans[member.variant]
+        about["runs"][member.run.path.name] |= {
+            "budget": {key: getattr(plan.config, key) for key in ("steps", "episodes", "time")},
+            "evaluated": bool(plan.config.eval_share),
+            "failure": None,
+        }
+        jobs.append(_job(member, packed.settings_for(member.variant.config, plan)))
+    about["packing"] = dataclasses.asdict(packed)
+    folder.write_about(**about)
+    return jobs
 
 
 def _job(member: Member, placement: dict[str, Any]) -> Job:

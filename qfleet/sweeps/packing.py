@@ -165,9 +165,9 @@ def _within_memory(
         config, spec = plan.config, plan.spec
         processes = _PROCESS_BYTES * (1 if draft.in_process(asked) else plan.actors + 3)
         kept = min(config.capacity, config.steps or math.inf)
-        uncompressed = 1.25 * spec.frame_bytes + 64
+        uncompressed = 1.25 * spec.frame_bytes + 64  # with its bookkeeping
         if at_once == 1 or at_once * (processes + kept * uncompressed) <= allowed:
-            continue
+            continue  # no need to measure
         if (env := repr((asked.env, config.env_args))) not in measured:
             measured[env] = footprint.bytes_per_transition(config, spec)
         at_once = max(1, min(at_once, int(allowed / (processes + kept * measured[env]))))
