@@ -280,7 +280,8 @@ def _report(options: argparse.Namespace) -> None:
     """Compare runs: a page with their curves, or a table of their final scores."""
     from qfleet.results.report import write_report
 
-    write_report([Run(path) for path in options.runs], Path(options.out))
+    for note in write_report([Run(path) for path in options.runs], Path(options.out)):
+        print(note)
     print(f"Wrote {options.out}")
 
 

@@ -87,7 +87,7 @@ def seeds(folder, name, finals, status=(), **settings):
 
 
 def sweep(folder, **manifest):
-    (folder / "sweep.json").write_text(json.dumps(manifest))
+    (folder / "sweep.json").write_text(json.dumps({"format": 1} | manifest))
     return [Run(folder)]
 
 

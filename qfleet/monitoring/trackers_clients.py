@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from qfleet.run import Run
-from qfleet.sweep_layout import sweep_of
+from qfleet.sweeps.folder import Sweep
 from qfleet_core.files import write_atomically
 from qfleet_core.settings.config_file import flattened
 
@@ -141,7 +141,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _group(run: Run) -> str | None:
-    return sweep.name if (sweep := sweep_of(run.path)) else None
+    return sweep.path.name if (sweep := Sweep.around(run.path)) else None
 
 
 def _legal(name: str) -> str:

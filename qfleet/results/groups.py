@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from qfleet.monitoring.event_file import resumed_at
 from qfleet.planning import presets, rules
 from qfleet.results.history import History
-from qfleet.sweep_layout import manifest
+from qfleet.sweeps.folder import Sweep
 
 Settings = dict[str, Any]
 _Item = TypeVar("_Item")
@@ -53,7 +53,7 @@ def spelled(value: object) -> str:
 def _swept(runs: list[History]) -> list[str]:
     """What sweeps have varied on purpose, which sets runs apart even if it is only a placement."""
     sweeps = dict.fromkeys(run.sweep for run in runs if run.sweep)
-    keys = [key for sweep in sweeps for key in manifest(sweep).get("vary", ())]
+    keys = [key for sweep in sweeps for key in Sweep(sweep).listed("vary")]
     # Targets that are files can differ too. That shows where runs would otherwise be the same.
     for group in _groups(runs, keys) if sweeps else ():
         in_sweeps = (run for run in group.runs if run.sweep)

@@ -15,7 +15,7 @@ from qfleet.planning import presets, rules, stored_config
 from qfleet.results.curves import curve
 from qfleet.run import Run
 from qfleet.status_view import count
-from qfleet.sweep_layout import is_sweep, manifest, sweep_of
+from qfleet.sweeps.folder import Sweep
 from qfleet_actors.envs.catalog import find_game
 from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
@@ -105,8 +105,8 @@ def read_histories(folders: Sequence[Run]) -> tuple[list[History], list[str]]:
             left_out.append(f"{name} is left out. {error}")  # one must not cost a sweep its report
     if not histories:
         raise QfleetError(left_out[0])
-    for sweep in sorted(filter(is_sweep, named)):
-        if waiting := sum(sweep / name not in runs for name in manifest(sweep).get("runs", ())):
+    for sweep in sorted(path for path in named if Sweep(path).exists()):
+        if waiting := sum(sweep / name not in runs for name in Sweep(sweep).listed("runs")):
             left_out.append(f"Not started: {count(waiting, 'run')} of the sweep {sweep.name}.")
     return histories, left_out
 
@@ -116,7 +116,7 @@ def _expanded(folders: Sequence[Run]) -> Iterator[Path]:
         raise QfleetError("A report needs at least one run.")
     for folder in folders:
         paths = [folder.path]
-        if is_sweep(folder.path):
+        if Sweep(folder).exists():
             paths = sorted(about.parent for about in folder.path.glob("*/run.json"))
         if not paths:
             raise QfleetError(f"No run of the sweep {folder.path} has started yet.")
@@ -135,7 +135,7 @@ def _read(run: Run, name: str) -> History:
     return History(
         name,
         run.path,
-        sweep_of(run.path),
+        sweep.path if (sweep := Sweep.around(run.path)) else None,
         game.rom if game else env,
         bool(game),
         _in_effect(stored, bool(game)),

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import defaultdict
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -18,6 +19,17 @@ class Sweep(Folder):
 
     def exists(self) -> bool:
         return (self.path / "sweep.json").is_file()
+
+    @staticmethod
+    def around(run: Path) -> "Sweep | None":
+        sweep = Sweep(run.resolve().parent)
+        return sweep if sweep.exists() else None
+
+    def listed(self, key: str) -> list[str]:
+        """Its `runs`, or the keys that `vary`. None if the manifest is damaged."""
+        with contextlib.suppress(QfleetError):  # the runs speak for themselves
+            return list(self.about().get(key, ()))
+        return []
 
     def row(self, name: str, entry: dict[str, Any]) -> dict[str, Any]:
         """How one run of the manifest is doing."""

@@ -115,11 +115,14 @@ def _targets(targets: api.Target | Iterable[api.Target]) -> dict[str, api.Target
 
 
 def _games(name: str) -> list[str]:
-    from qfleet.results.scores import baselines
+    from qfleet.results.scores import ATARI_5, ATARI_10, baselines
 
-    five = ["battle_zone", "name_this_game", "phoenix", "qbert", "double_dunk"]
-    ten = [*five, "amidar", "bowling", "frostbite", "kung_fu_master", "riverraid"]
-    return list({"atari5": five, "atari10": ten, "atari57": baselines()}.get(name, ()))
+    sets: dict[str, Iterable[str]] = {
+        "atari5": ATARI_5,
+        "atari10": ATARI_10,
+        "atari57": baselines(),
+    }
+    return list(sets.get(name, ()))
 
 
 def _name_of(target: Any) -> str:
@@ -193,11 +196,7 @@ def _with(settings: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
 
 def flat(settings: dict[str, Any]) -> dict[str, Any]:
     """As `plain` gives them, with keys such as `env_args.NAME`."""
-    found: dict[str, Any] = {}
-    for key, value in plain(settings).items():
-        nested = isinstance(value, dict)
-        found |= {f"{key}.{name}": value[name] for name in value} if nested else {key: value}
-    return found
+    return config_file.flattened(plain(settings))
 
 
 def plain(value: Any) -> Any:

@@ -12,6 +12,7 @@ from qfleet.planning import footprint, hardware
 from qfleet.planning.hardware import Hardware
 from qfleet.planning.plan import Plan
 from qfleet.status_view import count
+from qfleet_actors.envs import catalog
 from qfleet_core.errors import QfleetError
 from qfleet_core.settings.config import Config
 
@@ -100,6 +101,8 @@ def pack(
 ) -> Packing:
     """`plans` pairs what was asked for with its plan. `before` is from the sweep's last command."""
     whole = capacity.hardware
+    if any(plan.config.one_env or catalog.takes_index(plan.config.env) for _, plan in plans):
+        parallel = parallel or 1  # two runs would want the same simulator, or the same ports
     on_gpu = any(plan.config.device == "cuda" for _, plan in plans)
     timed = any(plan.config.time for _, plan in plans)
     roomy = whole.cores // min(runs, parallel or runs) >= _FLEET_CORES

@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gymnasium
@@ -23,6 +23,7 @@ from qfleet_core.settings.config import Code, Config
 if TYPE_CHECKING:
     from qfleet_actors.envs.atari import Atari
 
+_INDEX = "env_index"
 _CONFIG_NAMES = ("env_config", "config", "cfg")  # RLlib's environments take one dict
 _ALE_ID = re.compile(
     r"(?:ale_py:)?(?:ALE/)?(.+?)(-ram)?(?:NoFrameskip|Deterministic)?(?:-v([045]))?", re.I
@@ -130,19 +131,27 @@ def make_gymnasium_env(config: Config, index: int) -> gymnasium.Env:
     raise QfleetError(f"The factory must give a gymnasium.Env, not {type(env).__name__}.")
 
 
+def takes_index(env: Code) -> bool:
+    """For an environment whose code has been loaded."""
+    return callable(env) and _INDEX in _parameters(env)
+
+
+def _parameters(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    if isinstance(factory, functools.partial) and factory.func is _make_registered:
+        factory = factory.args[0].entry_point
+    return inspect.signature(factory).parameters
+
+
 def _arguments(factory: Callable[..., Any], given: dict[str, Any], index: int) -> dict[str, Any]:
     """`env_args`, with the index if the factory asks for it, and as one dict if it takes that."""
-    ours = {}
-    if isinstance(factory, functools.partial) and factory.func is _make_registered:
-        ours = {key: given[key] for key in given.keys() & {"max_episode_steps"}}
-        factory = factory.args[0].entry_point
-    names = list(inspect.signature(factory).parameters)
-    if "env_index" in names:
-        names.remove("env_index")
-        ours["env_index"] = index
+    parameters = _parameters(factory)
+    names = [name for name in parameters if name != _INDEX]
+    ours: dict[str, Any] = {_INDEX: index} if _INDEX in parameters else {}
+    if getattr(factory, "func", None) is _make_registered:
+        ours |= {key: given[key] for key in given.keys() & {"max_episode_steps"}}
     if len(names) == 1 and names[0] in _CONFIG_NAMES and names[0] not in given:
         rest = {key: value for key, value in given.items() if key not in ours}
-        parameter = inspect.signature(factory).parameters[names[0]]
+        parameter = parameters[names[0]]
         wanted = parameter.kind != parameter.VAR_KEYWORD
         if wanted and (rest or parameter.default is parameter.empty):
             return ours | {names[0]: rest}
