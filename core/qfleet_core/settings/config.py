@@ -9,7 +9,7 @@ from qfleet_core.errors import QfleetError, did_you_mean
 from qfleet_core.settings import foreign_names, quantities
 
 
-def _widths(value: object) -> object:
+def _listed(value: object) -> object:
     if isinstance(value, str):
         return value.strip("[]()").replace(",", " ").split()
     return [value] if isinstance(value, int) else value
@@ -23,12 +23,14 @@ Positive = Annotated[Real, Field(gt=0)]
 Share = Annotated[Real, Field(ge=0, le=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(quantities.seconds)]
 Widths = Annotated[
-    tuple[Annotated[Count, Field(le=16_384)], ...], Field(max_length=16), BeforeValidator(_widths)
+    tuple[Annotated[Count, Field(le=16_384)], ...], Field(max_length=16), BeforeValidator(_listed)
 ]
+Trackers = Annotated[tuple[Literal["wandb", "mlflow"], ...], BeforeValidator(_listed)]
 Code = str | Callable[..., Any]
 
 MAX_ACTORS = 4096
 CODE = ("env", "network", "head", "target_rule", "loss")  # the settings that may name a user's code
+ARGUMENTS = ("env_args", "network_args", "loss_args")
 
 
 class Config(BaseModel):
@@ -52,6 +54,8 @@ class Config(BaseModel):
     preset: str | None = None
     """A named set of values: fast, long, vector, image, dqn2013, nature, apex, rainbow, btr,
     cartpole or gridworld."""
+    from_run: str | None = None
+    """Start from this run's final weights, with its settings made gentle. It stays untouched."""
     protocol: Literal["classic", "sticky"] = "classic"
     """Atari: `sticky` repeats the last action on a quarter of the frames."""
     frame_skip: Annotated[Count, Field(le=60)] = 4
@@ -117,6 +121,8 @@ class Config(BaseModel):
     """Multiplies the channels of the impala torso, which are 16, 32 and 32."""
     spectral_norm: bool = False
     """Divide each residual convolution of the impala torso by its largest singular value."""
+    network_args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for your own torso."""
     hidden: Widths = (128, 128)
     """Widths of the dense layers between the torso and the head."""
     activation: Literal["relu", "tanh"] = "relu"
@@ -177,6 +183,8 @@ class Config(BaseModel):
     Both slow the first gains and raise the later ones."""
     loss: Code = "huber"
     """huber, mse, or your own as `module:name`, `file.py:name` or a callable."""
+    loss_args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for your own loss."""
     optimizer: Literal["adam", "rmsprop", "centered_rmsprop", "sgd"] = "adam"
     """Both kinds of RMSProp add their epsilon inside the root, as DeepMind's did."""
     lr: Positive = 1e-3
@@ -238,6 +246,9 @@ class Config(BaseModel):
     # Evaluation and checkpoints
     eval_share: Annotated[Real, Field(ge=0)] = 0.25
     """Evaluation steps to spend for each training step. 0 turns evaluation off."""
+    eval_every: Count | None = None
+    """Evaluate at each multiple of this many steps, in place of `eval_share`, so that runs' curves
+    share their points."""
     eval_episodes: Annotated[Count, Field(le=100_000)] = 10
     """Episodes in an evaluation."""
     eval_epsilon: Share = 0.0
@@ -248,6 +259,8 @@ class Config(BaseModel):
     """Seconds between checkpoints."""
     keep_checkpoints: Annotated[Count, Field(ge=2, le=10_000)] = 3
     """Periodic checkpoints kept, beside the best one."""
+    trackers: Trackers = ()
+    """Also send the config and the metrics to `wandb`, `mlflow` or both."""
 
     def __init__(self, /, **settings: Any) -> None:
         for key in settings.keys() - Config.model_fields.keys():
@@ -264,6 +277,12 @@ class Config(BaseModel):
     def given(self) -> dict[str, Any]:
         """The settings that were passed in, without the defaults."""
         return {key: value for key, value in self if key in self.model_fields_set}
+
+
+def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """Settings on top of others. Keyword arguments are replaced one by one."""
+    both = [k for k in ARGUMENTS if all(isinstance(s.get(k), dict) for s in (below, above))]
+    return below | above | {key: below[key] | above[key] for key in both}
 
 
 def _explain(error: ValidationError, settings: dict[str, Any]) -> str:
