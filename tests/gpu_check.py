@@ -85,7 +85,7 @@ TINY_BTR = {"impala_width": 1, "hidden": 16, "batch_size": 8, "warmup": 64, "cap
 
 def test_btr(tmp_path):
     """It prints every figure before it judges any. CHECK_SECONDS gives a longer curve."""
-    seconds = float(os.environ.get("CHECK_SECONDS", 420 if DEVICE == "cuda" else 40))
+    seconds = float(os.environ.get("CHECK_SECONDS", 400 if DEVICE == "cuda" else 45))
     settings = {"device": DEVICE} | (TINY_BTR if DEVICE == "cpu" else {})
     options = ("--preset", "btr", "--time", seconds, "--seed", 1, "--set", "eval_episodes=4")
     options += (f"eval_max_steps={3000 if DEVICE == 'cuda' else 20}",)

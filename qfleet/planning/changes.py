@@ -12,6 +12,7 @@ Settings = dict[str, Any]
 _IN_THE_WEIGHTS = (
     *("network", "network_args", "hidden", "activation", "layer_norm", "dueling", "noise"),
     *("distribution", "head", "atoms", "v_min", "v_max"),
+    *("impala_width", "spectral_norm", "dueling_streams"),
     *("normalize", "scale_rewards", "frame_stack", "action_mask"),
 )
 _IN_THE_REPLAY = ("gamma", "clip_rewards", "life_loss_terminal", "frame_skip", "protocol")
