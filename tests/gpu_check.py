@@ -93,12 +93,13 @@ def test_btr(tmp_path):
         status = live.ended(seconds + PATIENCE)
     records, frame_skip = live.run.metrics(), live.run.settings()["frame_skip"]
 
-    print(f"{'frames':>12}{'score':>9}{'paper':>9}   (its scores are interpolated)")
+    print(f"{'frames':>12}{'score':>9}{'paper':>9}   (the paper's are interpolated)")
     curve = [(r["steps"] * frame_skip, r["eval_score"]) for r in records if r["kind"] == "eval"]
     for frames, score in curve:
         print(f"{frames:>12,}{score:>9.1f}{papers_breakout(frames):>9.1f}")
-    learning = [r for r in records if r["kind"] == "train" and r["updates"] and r["scores"]]
-    first, last = learning[len(learning) // 4], learning[-1]  # once the fleet has found its size
+    learning = [r for r in records if r["kind"] == "train" and r["updates"]]
+    # The fleet takes a while to find its size, and the last record is from after training.
+    first, last = learning[len(learning) // 4], learning[-2]
     fleet = frame_skip * (last["steps"] - first["steps"])
     fleet /= last["wall_seconds"] - first["wall_seconds"]
     print(f"{fleet:,.0f} frames a second with {last['actors']} actors; {status['advice']}")

@@ -27,15 +27,16 @@ class Head(NoisyLinear):
 
     def forward(self, features: Tensor) -> Tensor:
         if not self.dueling:
-            return self._dense(features)
+            return self._by_action(features)
         if self._two_streams:
             first, second = features.chunk(2, dim=-1)
-            value, advantages = self._dense(first)[:, :1], self._dense(second)[:, 1:]
+            value, advantages = self._by_action(first)[:, :1], self._by_action(second)[:, 1:]
         else:
-            value, advantages = self._dense(features).split_with_sizes([1, self.actions], dim=1)
+            out = self._by_action(features)
+            value, advantages = out.split_with_sizes([1, self.actions], dim=1)
         return advantages + (value - advantages.mean(1, keepdim=True))
 
-    def _dense(self, features: Tensor) -> Tensor:
+    def _by_action(self, features: Tensor) -> Tensor:
         out = super().forward(features)
         if out.dim() == 3:  # a row of features for each quantile level
             return out.transpose(1, 2)

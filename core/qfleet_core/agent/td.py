@@ -54,7 +54,7 @@ def log_policy(q: Tensor, temperature: Any, legal: Tensor | None = None) -> Tens
 
 
 def soft_value(z_t: Tensor, log_pi_t: Tensor, temperature: Any) -> Tensor:
-    """The sum of pi * (z - temperature * log pi) over actions (Vieillard et al. 2020, eq. 2).
+    """The sum of pi * (z - temperature * log pi) over actions (Vieillard et al. 2020).
 
     [B, A] -> [B], or [B, A, K] -> [B, K]. `log_pi_t` is [B, A].
     """
