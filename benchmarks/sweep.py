@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.options import Options
 from benchmarks.training import QFLEET
 from qfleet import Run
-from qfleet.sweeps.folder import Sweep
+from qfleet.sweep_folder import Sweep
 
 _RUNS = 12
 _STEPS = 5000

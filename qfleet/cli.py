@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from qfleet import status_view
 from qfleet.run import LIVE, Run
+from qfleet.sweep_folder import Sweep
 from qfleet.sweeps import view as sweep_view
-from qfleet.sweeps.folder import Sweep
 from qfleet_core.errors import QfleetError, did_you_mean, require_supported_system
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from qfleet.cli import main
 from qfleet.planning import hardware
 from qfleet.planning.hardware import Hardware
 from qfleet.planning.plan import make_plan
+from qfleet.sweep_folder import Sweep
 from qfleet.sweeps import grid, packing
-from qfleet.sweeps.folder import Sweep
 from qfleet.sweeps.job import Job
 
 ENVIRONMENT = """

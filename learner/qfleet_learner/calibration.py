@@ -1,7 +1,5 @@
 """Fits the network to the units of the environment's observations and rewards."""
 
-import os
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,7 +12,7 @@ from qfleet_replay.draw import Draw
 
 _UPDATES_BETWEEN_LOOKS = 100
 _OUTGROWN = 2.0  # rewards this many times as large as were known get a new unit
-_UNIT = float(os.environ.get("UNIT", 1))
+_UNIT = 0.2  # of a typical reward. With more, the head's noise hides small gaps between actions
 
 
 class Calibration:
@@ -47,7 +45,7 @@ class Calibration:
             self._networks[-1].input.load_state_dict(layer.state_dict())
 
     def _follow_rewards(self, rewards: np.ndarray) -> None:
-        """The unit is the root mean square of the rewards that are not 0. It only grows."""
+        """The unit follows the root mean square of the rewards that are not 0. It only grows."""
         paid = rewards[rewards != 0].astype(np.float64)
         unit = _UNIT * float(np.sqrt(paid @ paid / max(1, len(paid))))
         if unit > _OUTGROWN * self._unit:

@@ -73,6 +73,7 @@ class Learner:
         draw = self._prefetcher.next(self.updates)
         reason = None if draw else self._prefetcher.waiting_for()
         if draw:
+            self._shorten_horizon(draw.rows)
             self._calibration.follow(draw, self.updates)
             self._hand_back(self._engine.learn(draw, self._beta()))
             self._probe.measure()
@@ -93,6 +94,17 @@ class Learner:
             return self._finish()
         self._checkpointer.take(self.updates)
         return self._prefetcher.waiting_for()
+
+    def _shorten_horizon(self, rows: np.ndarray) -> None:
+        """The horizon grows geometrically (Schwarzer et al. 2023).
+
+        It is done here, to the bootstrap alone, so that the replay holds nothing that goes stale.
+        """
+        config = self._config
+        done = self._reader.inserts / config.gamma_steps
+        if config.gamma_start is not None and done < 1:
+            gamma = 1 - (1 - config.gamma_start) ** (1 - done) * (1 - config.gamma) ** done
+            rows["discount"] = np.minimum(rows["discount"], gamma ** rows["steps"])
 
     def _beta(self) -> float:
         config = self._config

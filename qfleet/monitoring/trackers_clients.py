@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from qfleet.run import Run
-from qfleet.sweeps.folder import Sweep
+from qfleet.sweep_folder import Sweep
 from qfleet_core.files import write_atomically
 from qfleet_core.settings.config_file import flattened
 

@@ -29,7 +29,7 @@ _NOT_HANDED_ON = (
 )
 RATIO = ("samples_per_insert", "batch_size", "warmup")
 
-_FINE_TUNING_LR = 0.1  # of the rate that the source had come to
+_FINE_TUNING_LR = 0.1  # of the source's first rate, unless that had fallen lower
 _FINE_TUNING_WARMUP = 2  # times the source's: a narrow replay is quickly overfitted
 
 
@@ -63,12 +63,12 @@ def for_fine_tuning(source: Settings, updates: int, asked: Settings) -> Settings
     handed = {key: value for key, value in source.items() if key not in _NOT_HANDED_ON}
     lr = source["lr"] / math.sqrt(1 + updates / (source["lr_decay_updates"] or math.inf))
     if not source["from_run"]:
-        limits = _typed({key: asked[key] for key in asked.keys() & {"steps", "capacity"}})
-        room = min(limits.get("capacity", source["capacity"]), (limits.get("steps") or 1e12) // 5)
-        handed["warmup"] = min(_FINE_TUNING_WARMUP * source["warmup"], int(room))
-        lr *= 1 if source["lr_decay_updates"] else _FINE_TUNING_LR
+        limits = {"capacity": source["capacity"]} | _typed(asked)
+        room = min(limits["capacity"], (limits.get("steps") or 10**12) // 5)
+        handed["warmup"] = min(_FINE_TUNING_WARMUP * source["warmup"], room)
+        lr = min(lr, _FINE_TUNING_LR * source["lr"])
     epsilon = asked.get("epsilon_final", source["epsilon_final"])
-    return handed | {"lr": lr, "epsilon_start": epsilon, "ramp_updates": None}
+    return handed | {"lr": lr, "epsilon_start": epsilon, "ramp_updates": None, "gamma_start": None}
 
 
 def _differences(stored: Settings, asked: Settings) -> list[tuple[str, Any, Any]]:

@@ -51,10 +51,10 @@ def make_plan(
     values = {"eval_max_steps": trial.time_limit} if trial.time_limit else {}
     device = _device_for(asked, hardware)
     preset = asked.preset or presets.recipe_for(asked, spec, device)
-    values |= environment.settings_for(trial, asked)
-    threshold = None if (values | given).get("one_env") else trial.reward_threshold
+    placement = environment.settings_for(trial, asked)
+    threshold = None if placement.get("one_env") else trial.reward_threshold
     values |= _beneath(asked, preset, spec, game.rom if game else None, threshold)
-    config = Config(**values | given)
+    config = Config(**values | placement | given)
     if "shards" not in given:
         config = config.replace(shards=sizing.shards(config, spec, device, hardware))
     if config.seed is None:
@@ -129,6 +129,8 @@ def _beneath(
     if given.get("until_score", values.get("until_score")) is not None:
         epsilon = (values | given).get("epsilon_final", 1)
         values["eval_share"] = eval_schedule.share_until_a_score(bool(game), epsilon)
+    if "gamma" in given:
+        values["gamma_start"] = None
     if "capacity" in given:
         values["warmup"] = min(values["warmup"], asked.capacity)
     elif "warmup" in given:

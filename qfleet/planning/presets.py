@@ -88,21 +88,25 @@ PRESETS: dict[str, Settings] = {
         "normalize": "running",
         "scale_rewards": True,
         "dueling": True,
+        "double": True,
+        "gamma_start": 0.9,
+        "gamma_steps": 30_000,
         "n_step": 5,
         "cut_returns": True,
         "loss": "mse",
         "replay": "prioritized",
         "alpha": 0.5,
         "first_priority": "max",
-        "lr": 1e-3,
+        "lr": 1.5e-3,
+        "lr_decay_updates": 2_000,
         "max_grad_norm": 10,
         "batch_size": 128,
         "samples_per_insert": 16,
         "target_every": 25,
         "capacity": 200_000,
         "warmup": 1_000,
-        "epsilon_final": 0.05,
-        "epsilon_steps": 20_000,
+        "epsilon_final": 0.02,
+        "epsilon_steps": 15_000,
         "steps": 500_000,
     },
     "dqn2013": _DEEPMIND
@@ -265,7 +269,7 @@ def fit_to_budget(values: Settings, steps: int | None) -> Settings:
     """With no preset named, a short run gets schedules that it can finish."""
     if not steps:
         return values
-    return values | {
-        "warmup": min(values["warmup"], steps // 5),
-        "epsilon_steps": min(values["epsilon_steps"], max(1, steps // 2)),
-    }
+    limits = {"warmup": steps // 5} | dict.fromkeys(
+        ("epsilon_steps", "gamma_steps"), max(1, steps // 2)
+    )
+    return values | {key: min(values[key], limits[key]) for key in limits.keys() & values.keys()}

@@ -167,6 +167,13 @@ _NEEDS = (
         lambda c: c.distribution != "c51" and not is_own(c.head),
         "the head is a built-in one other than c51",
     ),
+    _Need(("gamma_start",), ("loss",), lambda c: not is_own(c.loss), "loss is a built-in one"),
+    _Need(
+        ("gamma_steps",),
+        ("gamma_start", "loss"),
+        lambda c: c.gamma_start is not None and not is_own(c.loss),
+        "gamma_start is set",
+    ),
     _Need(("network_args",), ("network",), lambda c: is_own(c.network), "network is your own"),
     _Need(("loss_args",), ("loss",), lambda c: is_own(c.loss), "loss is your own"),
     _Need(("eval_share",), ("eval_every",), lambda c: not c.eval_every, "eval_every is off"),

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from qfleet.monitoring.event_file import resumed_at
 from qfleet.planning import presets, rules
 from qfleet.results.history import History
-from qfleet.sweeps.folder import Sweep
+from qfleet.sweep_folder import Sweep
 
 Settings = dict[str, Any]
 _Item = TypeVar("_Item")

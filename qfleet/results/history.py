@@ -15,7 +15,7 @@ from qfleet.planning import presets, rules, stored_config
 from qfleet.results.curves import curve
 from qfleet.run import Run
 from qfleet.status_view import count
-from qfleet.sweeps.folder import Sweep
+from qfleet.sweep_folder import Sweep
 from qfleet_actors.envs.catalog import find_game
 from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError

@@ -16,8 +16,8 @@ from qfleet.planning.hardware import Hardware
 from qfleet.planning.plan import Plan, make_plan
 from qfleet.run import Run
 from qfleet.status_view import count, dashboard
+from qfleet.sweep_folder import Sweep
 from qfleet.sweeps import manifest, packing, view, worker
-from qfleet.sweeps.folder import Sweep
 from qfleet.sweeps.grid import Variant, make_grid
 from qfleet.sweeps.job import Job, pickled
 from qfleet.sweeps.manifest import Member

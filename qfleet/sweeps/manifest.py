@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from qfleet.run import Run
+from qfleet.sweep_folder import Sweep
 from qfleet.sweeps import grid
-from qfleet.sweeps.folder import Sweep
 from qfleet.sweeps.grid import Grid, Variant
 from qfleet.sweeps.view import group_label
 from qfleet_core.errors import QfleetError

@@ -5,8 +5,8 @@ from typing import Any
 
 from qfleet.progress import Display
 from qfleet.status_view import clock, figure
+from qfleet.sweep_folder import Sweep
 from qfleet.sweeps import view
-from qfleet.sweeps.folder import Sweep
 
 _PANEL_SECONDS = 0.5
 _LINE_SECONDS = 10.0

@@ -159,6 +159,10 @@ class Config(BaseModel):
     # Learning
     gamma: Share = 0.99
     """The discount for each step."""
+    gamma_start: Share | None = None
+    """Bootstrap with this discount at first. A short horizon learns sooner."""
+    gamma_steps: Count = 30_000
+    """Steps, over the whole fleet, in which that horizon grows to `gamma`'s."""
     n_step: Annotated[Count, Field(le=100)] = 1
     """Rewards summed before bootstrapping."""
     cut_returns: bool = False
