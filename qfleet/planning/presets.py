@@ -22,7 +22,8 @@ _DEEPMIND: Settings = {
     "eval_max_steps": 18_000 // 4,
 }
 
-_PIXELS: Settings = {
+_FAST: Settings = {
+    "network": "sparse",
     "hidden": (256,),
     "layer_norm": True,
     "normalize": True,
@@ -31,14 +32,9 @@ _PIXELS: Settings = {
     "replay": "prioritized",
     "alpha": 0.5,
     "first_priority": "max",
-    "lr": 1e-3,
     "optimizer_eps": 7.5e-5,
     "batch_size": 64,
     "target_every": 50,
-}
-
-_FAST: Settings = _PIXELS | {
-    "network": "sparse",
     "advantage_learning": 0.8,
     "shift_share": 0.5,
     "ramp_updates": 30_000,
@@ -51,6 +47,34 @@ _FAST: Settings = _PIXELS | {
     "epsilon_final": 0.005,
     "epsilon_steps": 15_000,
     "steps": 10_000_000,
+}
+
+_VECTOR: Settings = {
+    "hidden": (128, 128),
+    "layer_norm": True,
+    "normalize": "running",
+    "scale_rewards": True,
+    "dueling": True,
+    "double": True,
+    "gamma_start": 0.9,
+    "gamma_steps": 30_000,
+    "n_step": 5,
+    "cut_returns": True,
+    "loss": "mse",
+    "replay": "prioritized",
+    "alpha": 0.5,
+    "first_priority": "max",
+    "lr": 1.5e-3,
+    "lr_decay_updates": 2_000,
+    "max_grad_norm": 10,
+    "batch_size": 128,
+    "samples_per_insert": 16,
+    "target_every": 25,
+    "capacity": 200_000,
+    "warmup": 1_000,
+    "epsilon_final": 0.02,
+    "epsilon_steps": 15_000,
+    "steps": 500_000,
 }
 
 PRESETS: dict[str, Settings] = {
@@ -67,47 +91,27 @@ PRESETS: dict[str, Settings] = {
         "warmup": 10_000,
         "epsilon_steps": 50_000,
     },
-    "image": _PIXELS
+    "vector": _VECTOR,
+    "grid": _VECTOR
+    | {
+        "network": "sparse_grid",
+        "hidden": (128,),
+        "envs_per_actor": 32,
+        "samples_per_insert": 6,
+        "epsilon_final": 0.01,
+        "steps": 2_000_000,
+    },
+    "image": _VECTOR
     | {
         "network": "small",
-        "normalize": "running",
-        "scale_rewards": True,
-        "loss": "mse",
-        "max_grad_norm": 10,
-        "capacity": 100_000,
-        "cut_returns": True,
+        "hidden": (256,),
+        "lr": 1e-3,
+        "lr_decay_updates": 10_000,
+        "batch_size": 64,
         "samples_per_insert": 8,
-        "warmup": 1_000,
-        "epsilon_final": 0.02,
-        "epsilon_steps": 20_000,
+        "target_every": 50,
+        "capacity": 100_000,
         "steps": 1_000_000,
-    },
-    "vector": {
-        "hidden": (128, 128),
-        "layer_norm": True,
-        "normalize": "running",
-        "scale_rewards": True,
-        "dueling": True,
-        "double": True,
-        "gamma_start": 0.9,
-        "gamma_steps": 30_000,
-        "n_step": 5,
-        "cut_returns": True,
-        "loss": "mse",
-        "replay": "prioritized",
-        "alpha": 0.5,
-        "first_priority": "max",
-        "lr": 1.5e-3,
-        "lr_decay_updates": 2_000,
-        "max_grad_norm": 10,
-        "batch_size": 128,
-        "samples_per_insert": 16,
-        "target_every": 25,
-        "capacity": 200_000,
-        "warmup": 1_000,
-        "epsilon_final": 0.02,
-        "epsilon_steps": 15_000,
-        "steps": 500_000,
     },
     "dqn2013": _DEEPMIND
     | {
@@ -239,6 +243,7 @@ PRESETS: dict[str, Settings] = {
     },
 }
 
+_GRID_SIDE = 15  # up to which bytes are more likely cells than pixels
 # From how many steps on `long` is taken, and the steps that a second of the budget buys.
 _LONG_FROM = {"cpu": 3_000_000, "cuda": 300_000}
 _STEPS_A_SECOND = {"cpu": 1_500, "cuda": 5_000}
@@ -247,7 +252,9 @@ _STEPS_A_SECOND = {"cpu": 1_500, "cuda": 5_000}
 def recipe_for(asked: Config, spec: Spec, device: str) -> str:
     """The preset for a run that names none."""
     if spec.kind != "atari":
-        return spec.kind
+        pictures = [part for part in spec.parts if part.has_images]
+        grids = [p.dtype == "uint8" and max(p.input_shape[1:]) <= _GRID_SIDE for p in pictures]
+        return "grid" if grids and all(grids) and "network" not in asked.given() else spec.kind
     if device == "cpu" and (asked.until_score is not None or asked.episodes):
         return "fast"  # it may end at any moment
     steps = min(asked.steps or math.inf, (asked.time or math.inf) * _STEPS_A_SECOND[device])

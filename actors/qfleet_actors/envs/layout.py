@@ -14,9 +14,9 @@ from qfleet_core.data.spec import Part, Path, Spec, aligned, spans_of
 from qfleet_core.errors import QfleetError
 
 MAX_OBSERVATION_BYTES = 2**22
-# On small grids dense layers learn sooner. Small arrays of floats are mostly tables.
+# On tiny grids dense layers learn sooner. Small arrays of floats are mostly tables.
 _MAX_GRID_VALUES = 4096
-_MIN_PICTURE_SIDE = {"uint8": 11, "float32": 32}
+_MIN_PICTURE_SIDE = {"uint8": 8, "float32": 32}
 
 # `auto` finds pictures. A torso that was asked for gets every array of a picture's shape: a
 # built-in one `anywhere`, and a user's own only the `whole` observation.

@@ -104,6 +104,7 @@ TORSOS = {
     "mlp": Torso(),
     "sparse": SparseTorso(42, ((16, 4, 2), (32, 4, 2), (64, 3, 2)), smallest_map=4),
     "sparse_wide": SparseTorso(42, ((32, 4, 2), (48, 4, 2), (96, 3, 2)), smallest_map=4),
+    "sparse_grid": SparseTorso(42, ((16, 3, 1),), smallest_map=4),
     "small": ConvTorso(42, ((16, 4, 2), (32, 4, 2))),
     "dqn2013": ConvTorso(84, ((16, 8, 4), (32, 4, 2))),
     "nature": ConvTorso(84, ((32, 8, 4), (64, 4, 2), (64, 3, 1))),

@@ -52,7 +52,7 @@ class Config(BaseModel):
     frame_stack: Annotated[Count, Field(le=64)] | None = None
     """Observations that the network sees at once. By default 4 of Atari's screens, and else 1."""
     preset: str | None = None
-    """A named set of values: fast, long, vector, image, dqn2013, nature, apex, rainbow, btr,
+    """A named set of values: fast, long, vector, grid, image, dqn2013, nature, apex, rainbow, btr,
     cartpole or gridworld."""
     from_run: str | None = None
     """Start from this run's final weights, with its settings made gentle. It stays untouched."""
@@ -115,8 +115,8 @@ class Config(BaseModel):
 
     # Network
     network: Code = "mlp"
-    """The torso: mlp, sparse, sparse_wide, small, dqn2013, nature, impala, or your own as
-    `module:name`, `file.py:name` or a callable."""
+    """The torso: mlp, sparse, sparse_wide, sparse_grid, small, dqn2013, nature, impala, or your
+    own as `module:name`, `file.py:name` or a callable."""
     impala_width: Annotated[Count, Field(le=16)] = 1
     """Multiplies the channels of the impala torso, which are 16, 32 and 32."""
     spectral_norm: bool = False
