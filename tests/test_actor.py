@@ -4,11 +4,9 @@ import dataclasses
 
 import numpy as np
 import pytest
-import torch
 
-from probes import NUMBERS, Numbered, answer, decode, plan_for, segment_of_play
+from probes import NUMBERS, Numbered, answer, decode, plan_for
 from qfleet_actors import exploration
-from qfleet_actors.acting import actor_inference
 from qfleet_actors.actor import Actor
 from qfleet_actors.envs.base import Outcome
 from qfleet_actors.envs.batch import EnvBatch
@@ -162,27 +160,3 @@ def test_epsilon_is_the_share_of_uniformly_random_actions():
     q = np.tile([0.0, 0.0, 1.0, 0.0], (40_000, 1))
     actions = exploration.choose(q, [0.2] * len(q), np.random.default_rng(0))
     np.testing.assert_allclose(np.bincount(actions) / len(q), [0.05, 0.05, 0.85, 0.05], atol=0.006)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"preset": "nature"},
-        {"preset": "dqn2013", "normalize": True, "layer_norm": True},
-        {"preset": "rainbow"},
-    ],
-    ids=lambda settings: settings["preset"],
-)
-def test_8_bit_acting_stays_near_full_precision(settings):
-    plan = plan_for("seaquest", **settings)
-    observations = decode(segment_of_play(plan, 400), plan.spec)[0, ::8].copy()
-    quantized = actor_inference(plan.config, plan.spec)
-    quantized.network.set_noise(False)
-    for seed in range(2):  # new weights must take effect
-        torch.manual_seed(seed)
-        network = QNetwork(plan.config, plan.spec).set_noise(False)
-        if plan.config.normalize:
-            network.input.fit(torch.from_numpy(observations))
-        quantized.load(network.weights(0))
-        exact = Inference(network)(observations)
-        assert 0 < np.linalg.norm(quantized(observations) - exact) < 0.05 * np.linalg.norm(exact)

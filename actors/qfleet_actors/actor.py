@@ -166,8 +166,9 @@ class Actor:
         gauges["unsent"] = self._unsent
         if self._weights:
             gauges["weight_lag"] = max(0, self._directive.updates - self._weights.version)
-        events = [*self._episodes, copy.copy(self._seen)]
+        events = [*self._episodes, *self._q_values.events, copy.copy(self._seen)]
         self._episodes.clear()
+        self._q_values.events.clear()
         done = self._directive.finish and not self._unsent and self._writer.delivered()
         if done and self._config.one_env:
             self._envs.close()  # the evaluator needs it next

@@ -17,6 +17,7 @@ class Inference:
 
     def __init__(self, network: QNetwork) -> None:
         self.network = network
+        self.events: list[str] = []  # for the user to hear of
 
     def load(self, weights: Weights) -> None:
         self.network.load(weights)

@@ -1,140 +1,77 @@
-"""Acting with the convolutions and the first dense layer in 8-bit integers, on ONNX Runtime.
-
-Those layers are nearly all of the work. The rest, and so the Q-values, stay in fp32.
-"""
-
-import math
-import os
-from typing import Any
+"""Acting in 8-bit integers, for as long as the actions are as good as those of fp32."""
 
 import numpy as np
 import torch
-from onnx import TensorProto, helper, numpy_helper
-from torch import Tensor, nn
 
 from qfleet_actors.inference import Inference
-from qfleet_core.agent.convolutions import Convolutions, regroup
+from qfleet_actors.int8.audit import MOST_LOST, Audit
+from qfleet_actors.int8.program import Program
+from qfleet_actors.int8.rounding import Calibration
 from qfleet_core.agent.network import QNetwork
 from qfleet_core.roles import Weights
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to its makers
-import onnxruntime
-
-_HEADROOM = 1.15  # above the largest activation seen
-_FADE = 0.9  # of the last range, at each load
-_CALIBRATION_STATES = 8
+_STEPS_BETWEEN_AUDITS = 4096
+_FEWEST_BATCHES = 32  # between two loads, and between two audits once they have spread out
+_SPREAD = 4  # the first audits come soon, each gap this many times the last
 
 
 class QuantizedInference(Inference):
-    # A load costs about as much as 50 steps.
-    steps_between_loads = 2048
+    """For batches of one size. Each result overwrites the last."""
 
-    def __init__(self, network: QNetwork) -> None:
-        super().__init__(network)
-        assert isinstance(network.torso, Convolutions)
-        self._convs: list[Any] = list(network.torso.convs)
-        plain = len(network.dense) > 0 and type(network.dense[0]) is nn.Linear  # not noisy
-        self._dense: Any = network.dense[0] if plain else None
-        self._rest = network.dense[int(plain) :]
-        self._peaks = np.zeros(len(self._convs))
-        self._session: onnxruntime.InferenceSession | None = None
-        # Without VNNI, x86 adds pairs of products in 16 bits, which full weights would overflow.
-        self._weight_limit = 127 if torch.cpu._is_vnni_supported() else 63
+    def __init__(self, network: QNetwork, batch_size: int, gamma: float) -> None:
+        super().__init__(network.requires_grad_(False))
+        # A load costs about as much as 50 steps.
+        self.steps_between_loads = max(2048, _FEWEST_BATCHES * batch_size)
+        self._longest_gap = max(_STEPS_BETWEEN_AUDITS // batch_size, _FEWEST_BATCHES)
+        self._gap = self._until_audit = 1  # in batches
+        self._audit, self._calibration = Audit(gamma), Calibration()
+        self._program: Program | None = None
+        self._convertible = True
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
-        self._session = None
+        self._program = None
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def __call__(self, observations: np.ndarray) -> np.ndarray:
-        images, layer = torch.from_numpy(observations), self.network.input
-        self._session = self._session or self._compile(layer(images[:_CALIBRATION_STATES]))
-        pixels = layer.in_one_pass(images, *self._input_levels).numpy().reshape(self._input_shape)
-        (features,) = self._session.run(None, {"x": pixels})
-        head = self.network.head
-        return head.q_values(head(self._rest(torch.from_numpy(features)))).numpy()
+        if not self._convertible:
+            return super().__call__(observations)
+        try:
+            return self._in_8_bits(observations)
+        except Exception as error:  # ONNX Runtime's have no other base in common
+            exact = super().__call__(observations)  # a fault of the network's own is raised here
+            self._convertible, self._program, self.steps_between_loads = False, None, 0
+            reason = str(error).strip().partition("\n")[0]
+            self.events.append(f"An actor runs this network in fp32, not in 8 bits: {reason:.200}.")
+            return exact
 
-    def _compile(self, x: Tensor) -> onnxruntime.InferenceSession:
-        graph, layer = _Graph(), self.network.input
-        # Levels that fit every possible pixel. The background, at 0, is exact.
-        scale, low, high = float(layer.scale), float(layer.centre.min()), float(layer.centre.max())
-        step = scale * ((255 + high - low) / 253 if high else 1)
-        zero = np.uint8(math.ceil(scale * high / step))
-        self._input_levels = (step, int(zero))
-        self._input_shape = (-1, *regroup(x, self._convs[0])[0].permute(0, 2, 3, 1).shape[1:])
-        graph.add("Transpose", perm=[0, 3, 1, 2])  # the runtime cancels both transposes
-        for i, conv in enumerate(self._convs):
-            inputs, kernel, _, stride, padding = regroup(x, conv)
-            mean_input = inputs.mean((0, 2, 3)).repeat_interleave(kernel[0, 0].numel())
-            x = conv(x).relu_()
-            self._peaks[i] = max(_FADE * self._peaks[i], float(x.max()), 1e-6)
-            out_step = _HEADROOM * self._peaks[i] / 255
-            weight, scales, bias = self._quantize(kernel, conv.bias, mean_input)
-            graph.add(
-                "QLinearConv",
-                *(np.float32(step), zero, weight, scales, np.zeros(len(scales), np.int8)),
-                # An unsigned result with zero point 0 is the ReLU.
-                *(
-                    np.float32(out_step),
-                    np.uint8(0),
-                    np.rint(bias / (step * scales)).astype(np.int32),
-                ),
-                strides=stride,
-                pads=padding * 2,
-            )
-            step, zero = out_step, np.uint8(0)
-        graph.add("Transpose", perm=[0, 2, 3, 1])
-        graph.add("Flatten")
-        if self._dense is None:
-            graph.add("DequantizeLinear", np.float32(step), zero)
+    def _in_8_bits(self, observations: np.ndarray) -> np.ndarray:
+        self._until_audit -= 1
+        # While 8 bits are off, a program is compiled only for the next batch's audit.
+        if not self._audit.passes and self._until_audit > 1:
+            return super().__call__(observations)
+        if self._program is None:
+            self._program = Program(self.network, torch.from_numpy(observations), self._calibration)
+        elif self._until_audit <= 0:
+            return self._audited(self._program, observations)
         else:
-            mean_input = x.mean(0).permute(1, 2, 0).flatten()
-            weight, scales, bias = self._quantize(self._dense.weight, self._dense.bias, mean_input)
-            graph.add(
-                "MatMulIntegerToFloat",
-                *(weight.T, np.float32(step), scales, zero, np.zeros(len(scales), np.int8), bias),
-                domain="com.microsoft",
+            self._program.run(torch.from_numpy(observations))
+        return self._program.q_values.numpy()
+
+    def _audited(self, program: Program, observations: np.ndarray) -> np.ndarray:
+        """On later states than the calibration saw, so that a range that is too narrow shows."""
+        with torch.random.fork_rng(devices=[]):  # both draw the same noise
+            program.run(torch.from_numpy(observations))
+        exact, audit, passed = super().__call__(observations), self._audit, self._audit.passes
+        audit.add(exact, program.q_values.numpy())
+        if passed and not audit.passes:
+            self.events.append(
+                f"An actor goes back to fp32: in 8 bits its actions lost {audit.lost_share:.1%} of "
+                f"what they gain over random ones, and may lose {MOST_LOST:.0%}."
             )
-        return graph.session(["batch", *self._input_shape[1:]])
-
-    def _quantize(self, full: Tensor, bias: Any, mean_input: Tensor) -> tuple[np.ndarray, ...]:
-        """Integer weights, each output's scale, and a bias that undoes the mean rounding error."""
-        weight = full.flatten(1)
-        low, high = weight.amin(1), weight.amax(1)
-        scales = torch.maximum(-low, high).clamp(min=1e-6) / self._weight_limit
-        rounded = (weight / scales[:, None]).round_()
-        bias = bias + weight @ mean_input - scales * (rounded @ mean_input)
-        integers = rounded.to(torch.int8).reshape(full.shape)
-        return integers.numpy(), scales.numpy(), bias.numpy()
-
-
-class _Graph:
-    """A chain of ONNX operators from `x`, each taking the one before and some constants."""
-
-    def __init__(self) -> None:
-        self._nodes: list = []
-        self._constants: list = []
-        self._last = "x"
-
-    def add(self, operator: str, *constants: object, **attributes: Any) -> None:
-        output = f"{operator}{len(self._nodes)}"
-        names = [f"{output}.{i}" for i in range(len(constants))]
-        self._constants += map(numpy_helper.from_array, map(np.asarray, constants), names)
-        self._nodes.append(helper.make_node(operator, [self._last, *names], [output], **attributes))
-        self._last = output
-
-    def session(self, shape: list) -> onnxruntime.InferenceSession:
-        graph = helper.make_graph(
-            self._nodes,
-            "torso",
-            [helper.make_tensor_value_info("x", TensorProto.UINT8, shape)],
-            [helper.make_tensor_value_info(self._last, TensorProto.FLOAT, ["batch", "features"])],
-            self._constants,
-        )
-        opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        return onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        elif audit.passes and not passed:
+            self.events.append("An actor goes on in 8 bits, whose actions are good enough again.")
+        self._gap = self._until_audit = min(_SPREAD * self._gap, self._longest_gap)
+        if self._gap < self._longest_gap or audit.lost_share > MOST_LOST / 2:
+            self._program = None  # calibrate on more states
+        return exact

@@ -21,7 +21,6 @@ class Screen:
     def __init__(self, ale: ALEInterface) -> None:
         self._ale = ale
         height, width = ale.getScreenDims()
-        self._grabbed = np.empty((height, width), np.uint8)
         self._palette = np.full(256, -1, np.int16)  # ALE does not tell it, so it is learned
         self._indices = np.full((2, height * width), _UNSEEN, np.uint8)
         self._grey = np.zeros((2, height, width), np.uint8)
@@ -31,11 +30,9 @@ class Screen:
 
     def grab(self, slot: int) -> None:
         """Take the emulator's screen as one of the two frames."""
-        self._ale.getScreen(self._grabbed)
-        while not _absorb(
-            self._grabbed, self._palette, self._indices, self._grey, slot, self._stale
-        ):
-            self._palette[self._grabbed] = self._ale.getScreenGrayscale()
+        screen = self._ale.getScreen()  # unlike a buffer of our own, new memory is in the cache
+        while not _absorb(screen, self._palette, self._indices, self._grey, slot, self._stale):
+            self._palette[screen] = self._ale.getScreenGrayscale()
 
     def frame(self) -> np.ndarray:
         _resize(self._grey, self._stale, *self._axes, self._frame)

@@ -24,14 +24,11 @@ class Torso:
     threaded = True  # on a CPU it gains from more threads
     bf16_on_cpu = True  # it gains from bf16, on a processor that has that
     sparse_features = False  # most of its outputs are 0
+    quantizable = False  # actors may run it in 8 bits, if it is large enough
 
     def pooling(self, shape: Shape) -> tuple[int, int]:
         """How many pixels, down and across, the input layer averages."""
         return 1, 1
-
-    def worth_quantizing(self, shape: Shape) -> bool:
-        """Whether an actor gains more from 8 bits than from fresh weights."""
-        return False
 
     def build(self, shape: Shape) -> "nn.Module":
         from torch import nn
@@ -43,7 +40,7 @@ class Torso:
 class ImageTorso(Torso):
     side: int  # larger images are averaged down to about this
 
-    needs_images = True
+    needs_images = quantizable = True
 
     def pooling(self, shape: Shape) -> tuple[int, int]:
         return max(1, round(shape[1] / self.side)), max(1, round(shape[2] / self.side))
@@ -54,9 +51,6 @@ class ConvTorso(ImageTorso):
     layers: tuple[tuple[int, int, int], ...]  # channels, kernel, stride
     smallest_map: int = 7
 
-    def worth_quantizing(self, shape: Shape) -> bool:
-        return min(self.side, *shape[1:]) >= 64  # smaller ones are cheap beside an emulator
-
     def build(self, shape: Shape) -> "nn.Module":
         from qfleet_core.agent.convolutions import Convolutions
 
@@ -66,11 +60,8 @@ class ConvTorso(ImageTorso):
 class SparseTorso(ConvTorso):
     """On a CPU it runs our own kernels, which are fp32 and take one thread."""
 
-    threaded = bf16_on_cpu = False
+    threaded = bf16_on_cpu = quantizable = False
     sparse_features = True
-
-    def worth_quantizing(self, shape: Shape) -> bool:
-        return False
 
     def build(self, shape: Shape) -> "nn.Module":
         from qfleet_core.agent.convolutions import SparseConvolutions
@@ -90,6 +81,8 @@ class ImpalaTorso(ImageTorso):
 
 
 class UserTorso(Torso):
+    quantizable = True
+
     def __init__(self, code: Callable[..., Any]) -> None:
         self._code = code
         self.capturable = is_capturable(code)

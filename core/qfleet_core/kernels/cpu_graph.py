@@ -24,7 +24,7 @@ class CpuGraph(Generic[Result]):
 
     def __call__(self) -> Result:
         if not self._kernels:
-            with _Capture(self._kernels):
+            with Capture(self._note):
                 self._result = self._work()
         else:
             with torch.inference_mode():
@@ -32,11 +32,17 @@ class CpuGraph(Generic[Result]):
                     kernel()
         return self._result
 
+    def _note(self, op: Any, call: functools.partial, result: Any) -> None:
+        if not op.is_view:  # a view follows its base by itself
+            self._kernels.append(repeater(op, call, result))
 
-class _Capture(TorchDispatchMode):
-    def __init__(self, kernels: list[Callable[[], object]]) -> None:
+
+class Capture(TorchDispatchMode):
+    """Tells `note` of each kernel that has run: its operator, the call and the result."""
+
+    def __init__(self, note: Callable[[Any, functools.partial, Any], None]) -> None:
         super().__init__()
-        self._kernels = kernels
+        self._note = note
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -45,15 +51,14 @@ class _Capture(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = functools.partial(op, *args, **kwargs or {})
         result = call()
-        if op._schema.is_mutable:
-            self._kernels.append(call)
-        elif not op.is_view:  # a view follows its base by itself
-            self._kernels.append(_into(result, op, call))
+        self._note(op, call, result)
         return result
 
 
-def _into(result: Any, op: Any, call: functools.partial) -> Callable[[], object]:
+def repeater(op: Any, call: functools.partial, result: Any) -> Callable[[], object]:
     """A call that leaves its result where the captured one is."""
+    if op._schema.is_mutable:
+        return call
     inputs = [(argument.name, argument.type) for argument in op._schema.arguments]
     for name in op.overloadpacket.overloads() if isinstance(result, Tensor) else ():
         variant = getattr(op.overloadpacket, name)

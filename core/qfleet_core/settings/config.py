@@ -107,7 +107,8 @@ class Config(BaseModel):
     """The learner's arithmetic. `auto` takes bf16 for images, where the hardware has it, but
     not for a sparse torso on a CPU."""
     actor_precision: Literal["auto", "fp32"] = "auto"
-    """The actors' arithmetic. `auto` runs the dqn2013 and nature torsos in 8-bit integers."""
+    """The actors' arithmetic. `auto` runs a large network in 8-bit integers for as long as its
+    actions lose no value, unless the torso is mlp or a sparse one."""
 
     # Network
     network: Code = "mlp"
