@@ -10,7 +10,7 @@ from qfleet.fleet.ray_session import ONE_THREAD
 
 NAMES = (
     *("actor", "replay", "train", "scale", "learner", "startup", "precision", "wide"),
-    *("faults", "ratio", "pace", "memory", "pong"),
+    *("faults", "ratio", "pace", "memory", "pong", "tasks", "sweep"),
 )
 
 
@@ -24,9 +24,12 @@ def main() -> None:
     parser.add_argument(
         "--patience", type=float, default=15, help="pong: stop a peer at this many times our time"
     )
+    parser.add_argument("--only", nargs="+", default=(), help="tasks: the names of some")
+    parser.add_argument("--seeds", type=int, default=5, help="pong and tasks: how many")
     arguments = parser.parse_args()
     os.environ.update(ONE_THREAD)  # a pool of threads spends CPU seconds on waiting
-    options = Options(not arguments.no_peers, arguments.seconds, arguments.run, arguments.patience)
+    rest = ("seconds", "run", "patience", "only", "seeds")
+    options = Options(not arguments.no_peers, *(getattr(arguments, name) for name in rest))
     figures = importlib.import_module(f"benchmarks.{arguments.name}").measure(options)
     if arguments.json:
         print(json.dumps(figures))

@@ -1,6 +1,7 @@
 """What every benchmark is told."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from benchmarks.peers import PeerError, run_peer
@@ -12,6 +13,8 @@ class Options:
     seconds: float
     run: str | None
     patience: float
+    only: Sequence[str]
+    seeds: int
 
     def peer(self, name: str, task: str, **arguments: object) -> dict[str, float] | None:
         """A peer's figures, or None if peers are off or this one cannot run here."""

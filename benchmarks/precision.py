@@ -24,7 +24,7 @@ def measure(options: Options) -> dict:
         raise SystemExit("Name a run whose actors use 8 bits: --run RUN")
     torch.set_num_threads(1)
     policy = qfleet.load_policy(options.run)
-    config = policy.evaluation_config(_EPISODES, 0.01, seed=0)
+    config = policy.evaluation_config(_EPISODES, 0.01, 0, {})
     acting = actor_inference(
         config.replace(actor_precision="auto", envs_per_actor=_EPISODES), policy.spec
     )
@@ -32,7 +32,7 @@ def measure(options: Options) -> dict:
         raise SystemExit("This run's network is not one that actors run in 8 bits.")
     acting.network.set_noise(False)
     weights = policy.network.weights(0)
-    kept: list[tuple[np.ndarray, torch.Tensor, np.ndarray]] = []
+    kept: list[tuple[np.ndarray, np.ndarray]] = []
     turns = 0
 
     def in_8_bits(observations: np.ndarray) -> np.ndarray:
@@ -40,23 +40,18 @@ def measure(options: Options) -> dict:
         if turns * _EPISODES % acting.steps_between_loads == 0:  # as an actor calibrates anew
             acting.load(weights)
         turns += 1
-        chance = torch.get_rng_state()  # a head may draw its quantiles
         batch = np.resize(observations, (_EPISODES, *policy.spec.shape))  # some games have ended
         q_values = acting(batch)[: len(observations)]
         if turns % _KEPT_EVERY == 0 and len(observations) == _EPISODES:
-            kept.append((batch, chance, q_values.argmax(1)))
+            kept.append((batch, q_values.argmax(1)))
         return q_values
 
     def again(bf16: bool) -> np.ndarray:
-        q_values = []
-        for batch, chance, _ in kept:
-            torch.set_rng_state(chance)
-            with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-                q_values.append(policy.batch_q_values(batch))
-        return np.concatenate(q_values)
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            return np.concatenate([policy.batch_q_values(batch) for batch, _ in kept])
 
     scores = _scores(policy, config, in_8_bits)
-    exact, chosen = again(bf16=False), np.concatenate([actions for *_, actions in kept])
+    exact, chosen = again(bf16=False), np.concatenate([actions for _, actions in kept])
     figures = {
         "states": len(exact),
         "fp32": _scores(policy, config, policy.batch_q_values),

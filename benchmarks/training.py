@@ -9,9 +9,25 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.peers import meter
-from qfleet import QfleetError, Run
+from qfleet import QfleetError, Run, load_policy
 
 QFLEET = (sys.executable, "-m", "qfleet")
+_FRESH_EPISODES = 30
+
+
+def time_to_score(target: str, score: float, seed: int, limit: str, out: Path) -> dict:
+    """On defaults, from the command to its end."""
+    options = (f"--until-score={score}", "--time", limit, "--seed", str(seed), "--out", out)
+    started = time.monotonic()
+    subprocess.run([*QFLEET, "train", target, *options], stdout=subprocess.DEVNULL, check=True)
+    seconds, status = time.monotonic() - started, Run(out).status()
+    fresh = load_policy(out).evaluate(_FRESH_EPISODES, seed=1000 + seed)
+    return {
+        "seconds": seconds,
+        "solved": status["solved"],
+        "steps": status["steps"],
+        "fresh_score": fresh.mean,
+    }
 
 
 @contextlib.contextmanager

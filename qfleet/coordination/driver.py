@@ -13,6 +13,7 @@ from qfleet.coordination.supervisor import Supervisor
 from qfleet.fleet import ray_session
 from qfleet.fleet.base import Fleet
 from qfleet.monitoring.event_file import EventFile
+from qfleet.monitoring.trackers import Trackers
 from qfleet.planning import summary
 from qfleet.planning.plan import Plan
 from qfleet.progress import Progress
@@ -29,6 +30,7 @@ class Past:
     checkpoint: Checkpoint | None = None
     scores: tuple[float, ...] = ()  # of its training episodes
     warnings: tuple[str, ...] = ()
+    spent_seconds: float = 0.0  # of its time budget
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Driver:
 
     def drive(self, past: Past) -> None:
         stats = RunStats(self.plan.config, past.status, past.scores, self.started)
+        stats.ratio_origin = self.run.ratio_origin()
         writer = RunWriter(self.run, self.plan.config, stats)
         writer.on_record.append(EventFile(self.run.path).write)
         writer.on_record += [self.callback] if self.callback else []
@@ -51,6 +54,8 @@ class Driver:
                 display = stack.enter_context(Progress(self.plan, self.run))
                 writer.on_status.append(display.show_status)
                 writer.on_record.append(display.show_record)
+            trackers = Trackers(self.run, self.plan.config.trackers, writer.event)
+            writer.on_status.append(stack.enter_context(trackers).relay)
             try:
                 writer.status()
                 ending = self._coordinate(stats, writer, past, interrupts)
@@ -77,8 +82,9 @@ class Driver:
             replay = self.run.path / "replay"
             supervisor = Supervisor(self.plan, fleet, stats, writer, replay, past.checkpoint)
             scaler = Scaler(self.plan, fleet, supervisor, stats, writer)
+            started = self.started - past.spent_seconds
             return Coordinator(
-                self.plan, self.run, stats, writer, supervisor, scaler, interrupts, self.started
+                self.plan, self.run, stats, writer, supervisor, scaler, interrupts, started
             ).run()
 
     def _open_fleet(self, stack: contextlib.ExitStack, stats: RunStats, writer: RunWriter) -> Fleet:

@@ -67,7 +67,7 @@ class SparseConvolutions(Convolutions):
 def regroup(x: Tensor, conv: Any) -> tuple[Tensor, Tensor, Tensor, tuple, tuple]:
     """Arguments for `conv2d` that equal `conv(x)`, with a stride's pixels as one pixel's channels.
 
-    Tensor cores and integer kernels are slow on few channels. In channels-last memory it is free.
+    Tensor cores are slow on few channels. In channels-last memory it is free.
     """
     (down, across), weight = conv.stride, conv.weight
     if conv.in_channels < 8 and x.shape[3] % across == 0:
