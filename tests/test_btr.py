@@ -207,8 +207,8 @@ def test_the_plan_says_how_many_actors_would_keep_a_gpu_busy():
         return make_plan(asked, Hardware(cores, gpu, 10**11))
 
     h100, laptop = plan(), plan(gpu=False)
-    assert (h100.actors, h100.config.shards, plan(cores=64).actors) == (13, 1, 25)
-    assert "about 25 actors" in summary.headline(h100)
+    assert (h100.actors, h100.config.shards, plan(cores=64).actors) == (13, 1, 23)
+    assert "about 23 actors" in summary.headline(h100)
     assert "about 13 actors" in summary.headline(plan(samples_per_insert=8))
     assert "GPU" not in summary.headline(laptop)
-    assert "about 25 actors" in summary.dry_run(laptop)
+    assert "about 23 actors" in summary.dry_run(laptop)

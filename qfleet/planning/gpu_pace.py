@@ -21,7 +21,7 @@ class Pace(NamedTuple):
 
 
 _NATURE = Pace(310_000, 1_500)  # it stands in for the smaller torsos too
-_IMPALA = Pace(30_000, 300)  # at width 2
+_IMPALA = Pace(30_000, 340)  # at width 2
 
 
 def estimate(config: Config, spec: Spec) -> Pace | None:
