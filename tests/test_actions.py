@@ -92,6 +92,15 @@ def test_a_mask_that_cannot_be_obeyed_is_refused(train, mask, reason):
         train(Odd)
 
 
+def test_a_mask_that_reset_forgets_is_refused(train):
+    class Late(Quiz):
+        def step(self, action):
+            return *super().step(action)[:4], {"action_mask": [1, 1, 0]}
+
+    with pytest.raises(qfleet.QfleetError, match="but reset does not"):
+        train(Late)
+
+
 @pytest.mark.parametrize(
     ("space", "answers"),
     [

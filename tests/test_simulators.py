@@ -1,5 +1,7 @@
 """Simulators that wait, that share state, or that allow only one of their kind."""
 
+import threading
+
 import numpy as np
 import psutil
 import pytest
@@ -25,6 +27,12 @@ def test_only_a_simulator_that_waits_gets_processes_and_more_instances():
     slow, quick = plan_for(Remote, env_args={"seconds": 0.05}).config, plan_for(Quiz).config
     assert (slow.env_processes, slow.envs_per_actor, slow.one_env) == (True, 32, False)
     assert not quick.env_processes
+
+
+def test_one_that_cannot_be_sent_to_a_process_stays_in_the_actors():
+    lock = threading.Lock()
+    config = plan_for(lambda: lock and Remote()).config
+    assert not (config.env_processes or config.one_env)
 
 
 def test_each_has_its_own_process_without_torch_and_none_is_left():

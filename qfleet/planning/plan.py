@@ -52,6 +52,8 @@ def make_plan(
     device = _device_for(asked, hardware)
     preset = asked.preset or presets.recipe_for(asked, spec, device)
     placement = environment.settings_for(trial, asked)
+    if asked.preset and "envs_per_actor" in presets.PRESETS[asked.preset]:
+        placement.pop("envs_per_actor", None)  # a named preset learns alike everywhere
     threshold = None if placement.get("one_env") else trial.reward_threshold
     values |= _beneath(asked, preset, spec, game.rom if game else None, threshold)
     config = Config(**values | placement | given)

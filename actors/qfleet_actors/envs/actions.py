@@ -52,7 +52,8 @@ def describe_actions(space: gymnasium.Space) -> dict[str, Any]:
 def given_mask(place: str | None, env: gymnasium.Env, observation: Any, info: Any) -> Any:
     """The mask in that place, as the environment gives it, or None."""
     if place == "method":
-        return env.get_wrapper_attr(_METHOD)() if env.has_wrapper_attr(_METHOD) else None
+        found = env.get_wrapper_attr(_METHOD) if env.has_wrapper_attr(_METHOD) else None
+        return found() if callable(found) else found
     return mask_in(observation if place == "observation" else info) if place else None
 
 

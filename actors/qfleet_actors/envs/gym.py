@@ -22,6 +22,7 @@ class GymEnv:
         self.spec = spec
         self.reader = FrameReader(spec, env.observation_space)
         self.observation: Any = None  # the last one, as it was given
+        self.info: Any = None
         self.legal: np.ndarray | None = None
         self._actions = spec.action_table()
         self._seed: int | None = seed
@@ -43,7 +44,7 @@ class GymEnv:
         return Outcome(frame, score, score, bool(terminated), over, numbers)
 
     def _frame(self, observation: Any, info: Any, over: bool) -> np.ndarray:
-        self.observation = observation
+        self.observation, self.info = observation, info
         if self.spec.mask:
             self.legal = self._legal(observation, info, over)
         return self.reader.frame(observation, self.legal)

@@ -1,6 +1,7 @@
 """A few steps of an environment before training, to learn how to read it and how to run it."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import resource
@@ -27,6 +28,7 @@ from qfleet_core.settings.config import Config
 _STEPS = 12
 _SECONDS = 0.25  # of steps, after which two will do
 _TWIN_SECONDS = 10.0  # beyond what the first instance took, for a second one to start
+_SLOWEST_START_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class _Play:
     frames: list[bytes] = field(default_factory=list)
     numbers: list[np.ndarray] = field(default_factory=list)
     waits: list[float] = field(default_factory=list)
+    mask_in_info: bool = False
 
 
 def try_out(config: Config, pictures: Pictures, with_twin: bool) -> Trial:
@@ -51,11 +54,12 @@ def try_out(config: Config, pictures: Pictures, with_twin: bool) -> Trial:
     if game := find_game(config.env):
         atari = make_atari(game, config, seed=0)
         return Trial(atari.spec, atari.time_limit)
-    try:
-        with seeded_globals(0):
-            return _try_gymnasium(config, pictures, with_twin)
-    finally:
-        gc.collect()  # an environment with no `close` lets go of its port or its lock only now
+    with seeded_globals(0):
+        found = _try_gymnasium(config, pictures, with_twin)
+    gc.collect()  # an environment with no `close` lets go of its port or its lock only now
+    if found.one_env and not _works_elsewhere(config, found.spec, _SLOWEST_START_SECONDS):
+        return dataclasses.replace(found, needs_processes=False, one_env=False)  # not even alone
+    return found
 
 
 def require_unchanged(config: Config, spec: Spec) -> int | None:
@@ -92,6 +96,11 @@ def _try_gymnasium(config: Config, pictures: Pictures, with_twin: bool) -> Trial
         spec = layout(precise=False)
         precise = layout(precise=True) if spec.observation_bytes < 2**20 else spec
         play = _play(env, precise)
+        if play.mask_in_info and config.action_mask and not spec.mask:
+            raise QfleetError(
+                f"step gives {actions.PLACES['info']}, but reset does not. Give it there too, "
+                "or set action_mask=false."
+            )
         if play.numbers and needs_float64(np.array(play.numbers)):
             spec = precise
         wait = statistics.median(play.waits)
@@ -104,7 +113,7 @@ def _try_gymnasium(config: Config, pictures: Pictures, with_twin: bool) -> Trial
         if not wait and _twin_works_here(config, env, precise, disturbs):
             return found()
         seconds = _TWIN_SECONDS + 3 * start_seconds
-        works = _twin_works_elsewhere(config, spec, disturbs, seconds)
+        works = _works_elsewhere(config, spec, seconds, disturbs)
         return found(needs_processes=True, one_env=not works)
 
 
@@ -125,6 +134,7 @@ def _play(
             idle = time.monotonic() - clock - (time.thread_time() - cpu)
             # On a busy machine a thread is also idle while it waits for a core.
             play.waits.append(max(0.0, idle) if _times_blocked() > blocked else 0.0)
+            play.mask_in_info |= actions.mask_in(ours.info) is not None
             play.frames.append(outcome.frame.tobytes())
             for part in (part for part in spec.parts if part.dtype == "float64"):
                 play.numbers.append(ours.reader.read(part, ours.observation).ravel())
@@ -164,17 +174,20 @@ def _twin_works_here(config: Config, env: gymnasium.Env, spec: Spec, disturbs: D
         return False
 
 
-def _twin_works_elsewhere(config: Config, spec: Spec, disturbs: Disturbs, seconds: float) -> bool:
-    with contextlib.closing(EnvProcesses(config, spec, {1: 1})) as twin:
+def _works_elsewhere(
+    config: Config, spec: Spec, seconds: float, disturbs: Disturbs | None = None
+) -> bool:
+    """Whether an instance starts in a process of its own, beside the first or else alone."""
 
-        def reset() -> None:
-            twin.ask(0, None)
-            if not twin.answers_within(seconds):
-                raise EnvFailed("It waits for the first one to end.")
-            list(twin.results(everyone=True))
+    def reset() -> None:
+        other.ask(0, None)
+        if not other.answers_within(seconds):
+            raise EnvFailed("It waits for the first one to end.")
+        list(other.results(everyone=True))
 
-        try:
+    try:
+        with contextlib.closing(EnvProcesses(config, spec, {int(bool(disturbs)): 1})) as other:
             reset()
-            return not disturbs(functools.cache(reset))  # once, since a reset may be slow
-        except (EnvFailed, OSError):
-            return False
+            return not (disturbs and disturbs(functools.cache(reset)))  # a reset may be slow
+    except (EnvFailed, OSError, QfleetError):  # the last, if its code cannot be sent there
+        return False
