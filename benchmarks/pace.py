@@ -14,7 +14,10 @@ from benchmarks.training import await_update
 PAUSE_SECONDS, CALLBACK_SECONDS = 10, 3
 _ROUNDS = 3
 _WORKLOADS = {
-    "8 sleepy actors": ("benchmarks.scale:Sleepy", {"actors": 8, "warmup": 100}),
+    "8 sleepy actors": (
+        "benchmarks.scale:Sleepy",
+        {"actors": 8, "warmup": 100, "env_processes": False},
+    ),
     "CartPole": ("CartPole-v1", {"actors": 1}),
 }
 

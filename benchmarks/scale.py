@@ -12,6 +12,7 @@ from benchmarks.options import Options
 from benchmarks.training import await_actors, training
 
 SLEEP_SECONDS = 0.02
+_SETTINGS = ("eval_share=0", "env_processes=false")  # it is the actors that are to be counted
 SIZES = (1, 8, 48)
 # The ratio falls as the fleet grows, so that the learner makes the same updates at every size.
 # Whatever more it spends is then bookkeeping.
@@ -51,7 +52,7 @@ def measure(options: Options) -> dict:
 def _fleet_of(actors: int, seconds: float) -> dict[str, float]:
     fleet = ("--actors", str(actors), "--device", "cpu", "--warmup", "100")
     ratio = ("--samples-per-insert", str(_SAMPLES_AN_INSERT_OF_ONE_ACTOR / actors))
-    with training(f"{__name__}:Sleepy", *fleet, *ratio, "--set", "eval_share=0") as run:
+    with training(f"{__name__}:Sleepy", *fleet, *ratio, "--set", *_SETTINGS) as run:
         await_actors(run, actors)
         time.sleep(10)
         before = run.status()

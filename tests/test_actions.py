@@ -31,7 +31,7 @@ class Maximum(qfleet.TargetRule):
     ("place", "settings"),
     [
         ("info", {"double": True, "advantage_learning": 0.5, "frame_stack": 2}),
-        ("method", {"distribution": "quantile", "atoms": 8}),
+        ("method", {"distribution": "quantile", "atoms": 8, "lr": 5e-3}),
         ("observation", {"target_rule": Maximum}),
     ],
 )

@@ -10,6 +10,7 @@ from live import QFLEET, TESTS, Live, wait_for
 
 pytestmark = needs_hosts
 LIGHT = ("--steps", "1e9", "--warmup", "100", "--set", "hidden=16", "eval_share=0")
+LIGHT += ("env_processes=false",)  # so that it takes actors to go faster
 
 
 @pytest.fixture

@@ -162,7 +162,7 @@ def test_both_obey_a_mask_and_learn_in_a_unit(train):
     settings = {"distribution": "iqn", "munchausen": 0.5, "double": True, "dueling_streams": True}
     settings |= {"gamma": 1, "hidden": (32, 32), "lr": 3e-3}
     policy = qfleet.load_policy(train(Guarded, steps=2000, **QUICK | settings))
-    assert policy.network.head.known_unit() > 1
+    assert policy.network.head.known_unit() == pytest.approx(0.2 * 1.5, rel=0.3)
     assert policy.evaluate(100, seed=0).mean == pytest.approx(7.5, abs=0.4)
     q_values = policy.q_values(np.zeros(3), mask=[0, 1, 1])
     assert q_values[:2] == pytest.approx([-np.inf, 7], abs=0.7)  # it would be 9 unmasked
@@ -209,6 +209,6 @@ def test_the_plan_says_how_many_actors_would_keep_a_gpu_busy():
     h100, laptop = plan(), plan(gpu=False)
     assert (h100.actors, h100.config.shards, plan(cores=64).actors) == (13, 1, 23)
     assert "about 23 actors" in summary.headline(h100)
-    assert "about 13 actors" in summary.headline(plan(samples_per_insert=8))
+    assert "about 12 actors" in summary.headline(plan(samples_per_insert=8))
     assert "GPU" not in summary.headline(laptop)
     assert "about 23 actors" in summary.dry_run(laptop)

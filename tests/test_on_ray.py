@@ -137,7 +137,7 @@ def slowed(live, name, stage):
 def test_status_names_the_slow_stage_and_a_paused_role_stops_the_others(tmp_path):
     out, other_out = tmp_path / "run", tmp_path / "other"
     train = ("train", "probes:Slow", "--actors", "1", "--samples-per-insert", "64", *ENDLESS)
-    settings = ("hidden=16", "warmup=200", "env_args.seconds=0.0005")
+    settings = ("hidden=16", "warmup=200", "env_args.seconds=0.0005", "env_processes=false")
     with (
         Live(out, *train, *settings, "--out", out, cwd=TESTS) as live,
         Live(other_out, *train, *settings, "--out", other_out, cwd=TESTS) as other,
@@ -204,9 +204,10 @@ def test_in_a_users_own_ray_session(tmp_path):
 
             ray.cluster_resources = lambda: {"CPU": 3}
             slow = {"callback": stop_once_grown, "warmup": 100, "eval_share": 0, "time": 120}
+            slow["env_processes"] = False
             assert qfleet.train(Slow, out="b", **slow, **quiet).status()["state"] == "stopped"
             assert ray.is_initialized()
-            qfleet.train(Faulty, out="c", eval_share=0, **quiet)
+            qfleet.train(Faulty, env_args={"after": 30}, segment_steps=64, out="c", **quiet)
     """
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(script)],

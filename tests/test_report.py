@@ -221,9 +221,10 @@ def test_a_budget_does_not_split_a_group_and_a_chosen_schedule_does(tmp_path):
         ["warm"],
         ["unfitted"],
     ]
+    fitted = ("gamma_steps", "warmup", "epsilon_steps")
     assert labels(page_of(runs, tmp_path))[:2] == [
-        "warmup=(set by the budget), epsilon_steps=(set by the budget) (5 runs)",
-        "warmup=(set by the budget), epsilon_steps=4000 (2 runs)",
+        ", ".join(f"{key}=(set by the budget)" for key in fitted) + " (5 runs)",
+        "gamma_steps=(set by the budget), warmup=(set by the budget), epsilon_steps=4000 (2 runs)",
     ]
 
 

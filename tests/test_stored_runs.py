@@ -11,8 +11,9 @@ import qfleet
 FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
 STORED = (
     *("cartpole", "pong"),  # by 0.1.0
-    *("fast", "rainbow", "rainbow-atari", "quantile", "own-loss"),  # by 0.2.0, as are the rest
+    *("fast", "rainbow", "rainbow-atari", "quantile", "own-loss"),  # by 0.2.0, as are these
     *("taxi", "table", "dict-with-picture"),
+    *("masked", "packed", "btr"),  # by the release after it
 )
 
 
@@ -42,6 +43,7 @@ def test_a_stored_run_opens_acts_and_resumes(tmp_path, name):
     assert after["replay_size"] == status["replay_size"] + 64
     assert after["updates"] > status["updates"]
     assert not after["events"]
+    assert run.spec() == policy.spec
     # It learns on as it began, and not as its preset does today.
     assert run.settings().items() >= (settings | {"steps": after["steps"]}).items()
     assert run.settings().get("shift_share", 0) == settings.get("shift_share", 0)

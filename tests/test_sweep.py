@@ -106,7 +106,7 @@ def test_a_killed_sweep_ends_its_runs_and_goes_on_with_nothing_repeated(
     Path("hold").touch()
     command = ["sweep", "envs.py:Held", "--out", "sweep", "--parallel", "1", "--steps", "800"]
     command += ["--vary", "env_args.note=../up,.. up", "hidden=[8,8],4", "--device", "cpu"]
-    command += ["--samples-per-insert", "2", "--set", "eval_episodes=1"]
+    command += ["--samples-per-insert", "2", "--set", "eval_episodes=1", "env_processes=false"]
     with Live("sweep", *command, "--seeds", "2") as live:
         sweep = Sweep("sweep")
 
@@ -260,6 +260,7 @@ def test_fleets_share_one_ray_and_end_with_a_killed_sweep(tmp_path):
     sweep = Sweep(tmp_path / "sweep")
     (tmp_path / "envs.py").write_text(ENVIRONMENT)
     command = ("sweep", f"{tmp_path}/envs.py:Slow", "--out", sweep.path, "--seeds", "2")
+    command += ("--set", "env_processes=false")
     options = ("--actors", "1", "--parallel", "2", "--warmup", "64", "--device", "cpu")
     with Live(sweep.path, *command, *options, "--set", "dashboard=false", "eval_share=0") as live:
 

@@ -163,7 +163,7 @@ def test_munchausen_mixes_each_quantile_by_the_policy_of_the_means():
 
 @pytest.mark.parametrize(("legal_t", "discount"), [([0, 1, 1], 0.5), ([0, 0, 0], 0.0)])
 def test_munchausens_policy_leaves_illegal_actions_out(legal_t, discount):
-    plan = plan_for(Guarded, hidden=(), dueling=False, scale_rewards=False, **SOFT)
+    plan = plan_for(Guarded, hidden=(), dueling=False, scale_rewards=False, double=False, **SOFT)
     dqn = DQN(plan.config, plan.spec, torch.device("cpu"))
     for network, q in ((dqn.online, [APART, 0, 900]), (dqn.target.network, [900, 10, 10 + APART])):
         network.head.weight.data.zero_()

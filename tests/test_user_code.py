@@ -58,8 +58,8 @@ def test_any_observation_space_trains(train, name):
     ("target", "reason"),
     [
         ("Pendulum-v1", "continuous"),
-        (lambda: Cue(spaces.Sequence(spaces.Discrete(2)), []), "fixed size"),
-        (lambda: Cue(spaces.Box(0, 255, (2000, 2000, 3), np.uint8), []), "the limit is"),
+        (lambda: Cue(spaces.Sequence(spaces.Discrete(2)), [()] * 3), "fixed size"),
+        (lambda: Cue(spaces.Box(0, 255, (2000, 2000, 3), np.uint8), [0] * 3), "the limit is"),
         (lambda: 3, "must give a gymnasium.Env"),
     ],
 )

@@ -70,7 +70,8 @@ class Learner:
             return self._finish()
         if self._probe.states is None:
             return self._warm_up()
-        draw = self._prefetcher.next(self.updates)
+        updates = self.updates - self._directive.ratio_origin.updates
+        draw = self._prefetcher.next(updates * self._config.batch_size)
         reason = None if draw else self._prefetcher.waiting_for()
         if draw:
             self._shorten_horizon(draw.rows)

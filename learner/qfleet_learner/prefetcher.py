@@ -37,7 +37,7 @@ class Prefetcher:
         self._first_look_size = states_in_a_look(spec)
 
     def count_from(self, origin: RatioOrigin) -> None:
-        config, self._first_update = self._config, origin.updates
+        config = self._config
         ratio = None if config.samples_per_insert == "off" else config.samples_per_insert
         self._limiter = Limiter(ratio, origin.inserts or config.warmup, config.batch_size)
 
@@ -57,9 +57,9 @@ class Prefetcher:
             reader.order(self._first_look_size)
         return draw
 
-    def next(self, updates: int) -> Draw | None:
-        """The next draw, if it has come, for a learner that has made this many updates."""
-        reader, samples = self._reader, (updates - self._first_update) * self._batch_size
+    def next(self, samples: int) -> Draw | None:
+        """The next draw, if it has come. `samples` counts those learned from since the origin."""
+        reader = self._reader
         reader.poll()
         draw = reader.collect()
         samples += len(draw) if draw else 0

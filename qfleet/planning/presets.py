@@ -250,6 +250,7 @@ PRESETS: dict[str, Settings] = {
 }
 
 _GRID_SIDE = 15  # up to which bytes are more likely cells than pixels
+_JOYSTICK_ACTIONS = 9
 # From how many steps on `long` is taken, and the steps that a second of the budget buys.
 _LONG_FROM = {"cpu": 3_000_000, "cuda": 300_000}
 _STEPS_A_SECOND = {"cpu": 1_500, "cuda": 5_000}
@@ -273,6 +274,8 @@ def preset_for(name: str, spec: Spec, game: str | None) -> Settings:
     values = habits | PRESETS[name]
     if name == "dqn2013" and game == "space_invaders":
         values["frame_skip"] = 3  # the lasers blink with a period of 4
+    if name == "grid" and (spec.mask or spec.actions > _JOYSTICK_ACTIONS):
+        values["shift_share"] = 0  # the actions may be cells, which a shift would not move
     if not spec.has_images:
         values |= {"network": "mlp", "shift_share": 0}
     return values

@@ -1,10 +1,11 @@
 """Environments in processes of their own, so that they wait at the same time and share nothing.
 
-One small process, without torch, forks them all before it imports any of the user's code. It ends
+One small process forks them all, and itself imports none of the user's code. It ends
 them when its input closes, which happens however the role ends.
 """
 
 import contextlib
+import importlib
 import os
 import pickle
 import selectors
@@ -14,7 +15,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection, Pipe, wait
 
 import psutil
 
@@ -30,6 +31,11 @@ from qfleet_core.settings.user_code import UserCode
 _BUSY_SHARE = 0.75  # while more are at work, the actor waits, so as to choose actions in batches
 _OVERDUE_SECONDS = 3.0  # then the rest wait too, so that a hang shows as the role's
 _CLOSE_SECONDS = 3.0
+_SAFE_TO_FORK = ("torch", "numba", "scipy", "pandas", "matplotlib")  # just after their import
+_ENV_SETTINGS = (
+    *("env", "env_args", "frame_stack"),
+    *("protocol", "frame_skip", "noop_max", "clip_rewards", "life_loss_terminal"),
+)
 
 
 class EnvFailed(Exception):
@@ -97,37 +103,45 @@ class EnvProcesses:
             self._parent.communicate()
 
 
-_ENV_SETTINGS = (
-    *("env", "env_args", "frame_stack"),
-    *("protocol", "frame_skip", "noop_max", "clip_rewards", "life_loss_terminal"),
-)
-
-
 def fork_all() -> None:
     code, spec, jobs = pickle.load(sys.stdin.buffer)
-    if code.uses_torch:
-        import torch  # noqa: F401  (before the forks, which then share one copy)
+    heard, told = Pipe(duplex=False)
     children = []
     for n, (descriptor, (index, seed)) in enumerate(jobs):
         if not (pid := os.fork()):
             for later, _ in jobs[n + 1 :]:
                 os.close(later)
             os.set_inheritable(descriptor, False)
-            _serve(Connection(descriptor), code, spec, seed, index)
+            _serve(Connection(descriptor), code, spec, seed, index, None if n else told)
             return
         children.append(psutil.Process(pid))
         os.close(descriptor)
+        if n == 0 and len(jobs) > 2:
+            told.close()
+            _import_for_all(heard)
     sys.stdin.buffer.read()
     psutil.wait_procs(children, _CLOSE_SECONDS)
     os.killpg(0, signal.SIGKILL)  # those that hang, and programs that they have left running
 
 
-def _serve(pipe: Connection, code: UserCode, spec: Spec, seed: int, index: int) -> None:
+def _import_for_all(heard: Connection) -> None:
+    """The large libraries that the first one's code has imported. Later forks share one copy."""
+    with contextlib.suppress(EOFError):
+        for name in heard.recv() if heard in wait([heard, 0]) else ():
+            importlib.import_module(name)
+
+
+def _serve(
+    pipe: Connection, code: UserCode, spec: Spec, seed: int, index: int, tell: Connection | None
+) -> None:
     """Answers each action with its outcome, and None with the first frame of a new episode."""
     with contextlib.ExitStack() as stack:
         try:
             seed_globals(seed)
-            env = make_env(code.unpack(on_drivers_node=True), spec, seed, index)
+            config = code.unpack(on_drivers_node=True)
+            if tell:
+                tell.send([name for name in _SAFE_TO_FORK if name in sys.modules])
+            env = make_env(config, spec, seed, index)
             stack.callback(env.close)
             while (action := _next_request(pipe)) != -1:
                 _answer(pipe, env.reset() if action is None else env.step(action))

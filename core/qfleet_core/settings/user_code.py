@@ -29,7 +29,6 @@ class UserCode:
     sources: dict[str, tuple[str, bytes]]  # module -> its file and text
     search_path: list[str]
     folders: dict[str, str]  # the variables that a private Ray has changed
-    uses_torch: bool  # the environment's module does
 
     @staticmethod
     def pack(config: Config, only: Collection[str] = tuple(Config.model_fields)) -> "UserCode":
@@ -48,11 +47,7 @@ class UserCode:
                 sources[name] = (str(file), file.read_bytes())
         search_path = [str(Path(folder).absolute()) for folder in sys.path]
         folders = {name: os.environ[name] for name in ("HOME", "TMPDIR") if name in os.environ}
-        home = sys.modules.get(getattr(config.env, "__module__", ""))
-        uses_torch = "torch" in sys.modules and any(
-            value is sys.modules["torch"] for value in getattr(home, "__dict__", {}).values()
-        )
-        return UserCode(settings, sources, search_path, folders, uses_torch)
+        return UserCode(settings, sources, search_path, folders)
 
     def unpack(self, on_drivers_node: bool) -> Config:
         if on_drivers_node:
