@@ -10,7 +10,7 @@ from qfleet.fleet.ray_session import ONE_THREAD
 
 NAMES = (
     *("actor", "replay", "train", "scale", "learner", "startup", "precision", "wide"),
-    *("faults", "ratio", "pace", "memory", "pong", "tasks", "sweep"),
+    *("faults", "ratio", "pace", "memory", "pong", "tasks", "sweep", "fine_tuning"),
 )
 
 
@@ -25,7 +25,7 @@ def main() -> None:
         "--patience", type=float, default=15, help="pong: stop a peer at this many times our time"
     )
     parser.add_argument("--only", nargs="+", default=(), help="tasks: the names of some")
-    parser.add_argument("--seeds", type=int, default=5, help="pong and tasks: how many")
+    parser.add_argument("--seeds", type=int, default=5, help="pong, tasks and fine_tuning: how many")
     arguments = parser.parse_args()
     os.environ.update(ONE_THREAD)  # a pool of threads spends CPU seconds on waiting
     rest = ("seconds", "run", "patience", "only", "seeds")

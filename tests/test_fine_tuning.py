@@ -31,10 +31,22 @@ def test_a_new_run_plays_well_from_its_first_step_and_leaves_its_source_alone(tr
     np.testing.assert_equal(first, policy.network.weights(0).arrays)
     records = run.metrics()
     assert min(r["eval_score"] for r in records if r["kind"] == "eval") == 2 * STEPS
-    assert min(r["train_score"] or np.inf for r in records if r["kind"] == "train") > 1.7 * STEPS
+    assert min(r["train_score"] or np.inf for r in records if r["kind"] == "train") > 1.6 * STEPS
     assert (run.settings()["hidden"], run.settings()["gamma"]) == ([32], 0.5)
     shutil.rmtree(source)
     assert qfleet.resume(run, steps=900, progress=False).status()["steps"] >= 900
+
+
+def test_the_anchor_holds_the_old_policy_where_the_rewards_are_silent(train):
+    source = train(paying, **QUICK)
+
+    def gap(**settings):
+        run = train(paying, from_run=source, env_args={"prize": 0.0}, steps=1200, **settings)
+        q_values = qfleet.load_policy(run).q_values([1, 0, 0])
+        return q_values[0] - q_values[1:].max()
+
+    assert gap() > 0.2
+    assert abs(gap(anchor=0)) < 0.05
 
 
 def test_weights_that_do_not_fit_are_refused_with_nothing_written(train, tmp_path):

@@ -37,7 +37,7 @@ class Checkpointer:
         return unsent
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """One that has only the weights leaves the optimiser fresh, and is the target too."""
+        """One that has only the weights leaves the optimiser fresh, and serves every network."""
         weights_only = all(name.startswith("online.") for name in checkpoint.arrays)
         for name, tensor in self._dqn.state().items():
             if weights_only and name.startswith("optimizer."):

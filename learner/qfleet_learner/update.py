@@ -9,6 +9,7 @@ from qfleet_core.agent.parts import is_capturable
 from qfleet_core.agent.target_rules import make_target_rule
 from qfleet_core.data.spec import Spec
 from qfleet_core.settings.config import Config
+from qfleet_learner.anchor import Anchor
 from qfleet_learner.optimizers import make_optimizer
 from qfleet_learner.precision import arithmetic
 from qfleet_learner.shift import RandomShift
@@ -16,7 +17,10 @@ from qfleet_learner.target_network import make_target
 
 
 class TDLoss:
-    def __init__(self, config: Config, ramp: Tensor, unit: Tensor | None = None) -> None:
+    def __init__(
+        self, config: Config, ramp: Tensor, unit: Tensor | None = None, anchor: Anchor | None = None
+    ) -> None:
+        self._anchor = anchor
         self._augment = RandomShift(config.shift_share, ramp)
         self._rule = make_target_rule(config, ramp, unit)
         self.capturable = is_capturable(self._rule)
@@ -33,7 +37,10 @@ class TDLoss:
             r_t = self._rule.shaped_reward(batch, x_tm1, out_tm1, online)
             y = online.head.target(r_t, batch.discount_t, out_t)
             y = self._rule.adjust(y, out_tm1, batch.a_tm1)
-        return online.head.loss(td.take(out_tm1, batch.a_tm1), y)
+        losses, priorities = online.head.loss(td.take(out_tm1, batch.a_tm1), y)
+        if self._anchor:
+            losses = losses + self._anchor.loss(x_tm1, out_tm1, online)
+        return losses, priorities
 
 
 class DQN:
@@ -45,7 +52,9 @@ class DQN:
         self.optimizer = make_optimizer(config, self.online.train())
         self._ramp = torch.ones((), device=device)  # a tensor, so that a captured graph follows
         unit = getattr(self.online.head, "unit", None) if config.scale_rewards else None
-        self.loss = config.loss if callable(config.loss) else TDLoss(config, self._ramp, unit)
+        self._anchor = Anchor(config, self.online) if config.anchor else None
+        own = config.loss if callable(config.loss) else None
+        self.loss = own if own is not None else TDLoss(config, self._ramp, unit, self._anchor)
         self.capturable = self.online.capturable and is_capturable(self.loss)
         self._precision = arithmetic(config, spec, device)
 
@@ -67,12 +76,15 @@ class DQN:
     def set_ramp(self, updates: int) -> None:
         if (length := self.config.ramp_updates) and updates <= length:
             self._ramp.fill_((updates / length) ** 2)
+        if self._anchor:
+            self._anchor.follow(updates)
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that an update reads or changes. These are the tensors, not copies."""
         groups = {
             "online": self.online.state_dict(),
             "target": self.target.state(),
+            "anchor": self._anchor.network.state_dict() if self._anchor else {},
             "optimizer": self.optimizer.state(),
         }
         return {

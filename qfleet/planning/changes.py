@@ -29,13 +29,10 @@ _NOT_HANDED_ON = (
 )
 RATIO = ("samples_per_insert", "batch_size", "warmup")
 
-_FINE_TUNING_LR = 0.1  # of the source's first rate, unless that had fallen lower
-_FINE_TUNING_WARMUP = 2  # times the source's: a narrow replay is quickly overfitted
-
 
 def require_resumable(stored: Settings, asked: Settings) -> None:
     for key, old, new in _differences(stored, asked):
-        switched = key in ("target", "replay") and "off" in (old, new)
+        switched = key in ("target", "replay", "anchor") and bool({"off", 0} & {old, new})
         if reason := "what is stored depends on it" if switched else _FIXED.get(key):
             fresh = "" if key in _IN_THE_WEIGHTS else " A new run can start from it with --from."
             raise QfleetError(f"{key} cannot change from {old} to {new} in a run: {reason}.{fresh}")
@@ -61,14 +58,24 @@ def for_fine_tuning(source: Settings, updates: int, asked: Settings) -> Settings
         handed = {key: source[key] for key in _IN_THE_WEIGHTS}
         return handed | {"epsilon_start": asked.get("epsilon_final", source["epsilon_final"])}
     handed = {key: value for key, value in source.items() if key not in _NOT_HANDED_ON}
-    lr = source["lr"] / math.sqrt(1 + updates / (source["lr_decay_updates"] or math.inf))
-    if not source["from_run"]:
-        limits = {"capacity": source["capacity"]} | _typed(asked)
-        room = min(limits["capacity"], (limits.get("steps") or 10**12) // 5)
-        handed["warmup"] = min(_FINE_TUNING_WARMUP * source["warmup"], room)
-        lr = min(lr, _FINE_TUNING_LR * source["lr"])
-    epsilon = asked.get("epsilon_final", source["epsilon_final"])
-    return handed | {"lr": lr, "epsilon_start": epsilon, "ramp_updates": None, "gamma_start": None}
+    handed["lr"] /= math.sqrt(1 + updates / (source["lr_decay_updates"] or math.inf))
+    if not source["from_run"]:  # or else they are gentle already
+        handed |= _gentler(handed, source["lr"], _typed(asked))
+    epsilon = asked.get("epsilon_final", handed["epsilon_final"])
+    return handed | {"epsilon_start": epsilon, "ramp_updates": None, "gamma_start": None}
+
+
+def _gentler(handed: Settings, first_lr: float, asked: Settings) -> Settings:
+    room = min((handed | asked)["capacity"], (asked.get("steps") or 10**12) // 5)
+    changes = {"warmup": min(2 * handed["warmup"], room)}
+    # The anchor's weight suits a loss that is in units of the rewards.
+    if not handed["scale_rewards"] or rules.is_own((handed | asked)["loss"]):
+        return changes | {"lr": min(handed["lr"], first_lr / 10)}
+    return changes | {
+        "anchor": 3.0,
+        "epsilon_final": max(handed["epsilon_final"], 0.05),
+        "target_every": min(handed["target_every"], 10),
+    }
 
 
 def _differences(stored: Settings, asked: Settings) -> list[tuple[str, Any, Any]]:

@@ -167,7 +167,11 @@ _NEEDS = (
         lambda c: c.distribution != "c51" and not is_own(c.head),
         "the head is a built-in one other than c51",
     ),
-    _Need(("gamma_start",), ("loss",), lambda c: not is_own(c.loss), "loss is a built-in one"),
+    _Need(("anchor",), ("from_run",), lambda c: bool(c.from_run), "from_run is set"),
+    _Need(("anchor_updates",), ("anchor",), lambda c: c.anchor > 0, "anchor is above 0"),
+    _Need(
+        ("gamma_start", "anchor"), ("loss",), lambda c: not is_own(c.loss), "loss is a built-in one"
+    ),
     _Need(
         ("gamma_steps",),
         ("gamma_start", "loss"),

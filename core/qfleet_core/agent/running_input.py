@@ -12,6 +12,7 @@ from qfleet_core.data.spec import Part
 _TYPICAL = 0.8  # the quantile of a feature's deviations that becomes its spread
 _UNSEEN_SCALE = 1e30
 _LIMIT = 10.0
+_OUTGROWN = 20  # a new scale upsets the policy, so it waits for about a dozen spreads
 _OTHER_UNITS = 30  # a row or a column that spreads this much less than its channel
 
 
@@ -42,7 +43,7 @@ class RunningFeatures(InputLayer):
 
     def widen(self, observations: Tensor) -> None:
         sizes = self._deviations(observations).abs()
-        varying, beyond = (sizes > 0).sum(0), (sizes * self.scale > 2.5).sum(0)
+        varying, beyond = (sizes > 0).sum(0), (sizes * self.scale > _OUTGROWN).sum(0)
         enough = torch.where(self.limit == _LIMIT, 8, 1)
         outgrown = (beyond >= enough) & (beyond > (1 - _TYPICAL) * varying)
         if outgrown.any():

@@ -181,6 +181,10 @@ class Config(BaseModel):
     target_rule: Code | None = None
     """Your own rule for the next state's value: a subclass of `qfleet.TargetRule`, named as `head`
     is."""
+    anchor: Annotated[Real, Field(ge=0)] = 0.0
+    """With `from_run`, the weight of a loss that holds the policy near the one it started from."""
+    anchor_updates: Count = 20_000
+    """Updates over which that weight falls to 0."""
     shift_share: Share = 0.0
     """The share of each minibatch whose images are moved by up to one of the torso's pixels."""
     ramp_updates: Count | None = None
