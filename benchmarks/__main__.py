@@ -22,10 +22,14 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=5, help="the length of one measurement")
     parser.add_argument("--run", help="precision: the run folder of a trained agent")
     parser.add_argument(
-        "--patience", type=float, default=15, help="pong: stop a peer at this many times our time"
+        "--patience",
+        type=float,
+        help="stop a peer at this many times our time: 15 for pong, 3 for tasks",
     )
     parser.add_argument("--only", nargs="+", default=(), help="tasks: the names of some")
-    parser.add_argument("--seeds", type=int, default=5, help="pong, tasks and fine_tuning: how many")
+    parser.add_argument(
+        "--seeds", type=int, default=5, help="pong, tasks and fine_tuning: how many"
+    )
     arguments = parser.parse_args()
     os.environ.update(ONE_THREAD)  # a pool of threads spends CPU seconds on waiting
     rest = ("seconds", "run", "patience", "only", "seeds")

@@ -12,7 +12,7 @@ class Options:
     peers: bool
     seconds: float
     run: str | None
-    patience: float
+    patience: float | None
     only: Sequence[str]
     seeds: int
 

@@ -12,6 +12,7 @@ from qfleet.planning import hardware
 
 SCORE = 18
 _LIMIT = "15min"
+_PATIENCE = 15
 
 
 def measure(options: Options) -> dict:
@@ -25,7 +26,11 @@ def measure(options: Options) -> dict:
     if ours == math.inf:
         return runs
     figures: dict = runs | {"median_seconds": ours}
-    work = {"score": SCORE, "seconds": options.patience * ours, "threads": hardware.cores()}
+    work = {
+        "score": SCORE,
+        "seconds": (options.patience or _PATIENCE) * ours,
+        "threads": hardware.cores(),
+    }
     if peer := options.peer("sb3", "time_to_score", game="pong", **work):
         ratio = "times_sooner" if peer["best_score"] >= SCORE else "times_sooner_at_least"
         figures |= {"sb3": peer, ratio: peer["seconds"] / ours}

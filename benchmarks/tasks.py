@@ -21,8 +21,9 @@ TASKS = {
     "MountainCar-v0": -110,
     "space_invaders": 50,
 }
-_LIMIT = 300  # seconds
-_PATIENCE = 3  # a peer is stopped at this many times our median
+_PPO_FIRST = ("CartPole-v1", "Acrobot-v1", "LunarLander-v3")  # as it is the sooner there
+_LIMIT = 120  # seconds
+_PATIENCE = 3
 
 
 def measure(options: Options) -> dict:
@@ -38,8 +39,8 @@ def _measure(task: str, options: Options) -> dict:
         print(task, "qfleet", seed, runs[-1], file=sys.stderr)
     figures = {"qfleet": _summary(runs)}
     ours = figures["qfleet"]["median_seconds"]
-    limit = _PATIENCE * min(ours, _LIMIT)
-    for algorithm in ("ppo", "dqn") if options.peers else ():
+    limit = (options.patience or _PATIENCE) * min(ours, _LIMIT)
+    for algorithm in ("dqn", "ppo")[:: -1 if task in _PPO_FIRST else 1] if options.peers else ():
         if theirs := _peer(task, algorithm, seeds, limit, options):
             figures[algorithm] = _summary(theirs)
             # The other peer matters only if it is sooner.

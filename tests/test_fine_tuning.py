@@ -37,11 +37,11 @@ def test_a_new_run_plays_well_from_its_first_step_and_leaves_its_source_alone(tr
     assert qfleet.resume(run, steps=900, progress=False).status()["steps"] >= 900
 
 
-def test_the_anchor_holds_the_old_policy_where_the_rewards_are_silent(train):
+def test_the_anchor_holds_the_old_policy_where_it_is_as_good_as_any(train):
     source = train(paying, **QUICK)
 
     def gap(**settings):
-        run = train(paying, from_run=source, env_args={"prize": 0.0}, steps=1200, **settings)
+        run = train(lambda: Quiz(pay=lambda hit: 1.5), from_run=source, steps=1200, **settings)
         q_values = qfleet.load_policy(run).q_values([1, 0, 0])
         return q_values[0] - q_values[1:].max()
 
