@@ -3,11 +3,12 @@
 import math
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
 from benchmarks.options import Options
-from benchmarks.peers import task_envs
+from benchmarks.peers import install_peer, task_envs
 from benchmarks.training import time_to_score
 from qfleet.planning import hardware
 
@@ -21,12 +22,14 @@ TASKS = {
     "MountainCar-v0": -110,
     "space_invaders": 50,
 }
-_PPO_FIRST = ("CartPole-v1", "Acrobot-v1", "LunarLander-v3")  # as it is the sooner there
+_PEERS = ("dqn", "ppo")
 _LIMIT = 120  # seconds
 _PATIENCE = 3
 
 
 def measure(options: Options) -> dict:
+    if options.peers:
+        install_peer("sb3_tasks")  # once, before two threads need it
     return {task: _measure(task, options) for task in options.only or TASKS}
 
 
@@ -39,32 +42,30 @@ def _measure(task: str, options: Options) -> dict:
         print(task, "qfleet", seed, runs[-1], file=sys.stderr)
     figures = {"qfleet": _summary(runs)}
     ours = figures["qfleet"]["median_seconds"]
-    limit = (options.patience or _PATIENCE) * min(ours, _LIMIT)
-    for algorithm in ("dqn", "ppo")[:: -1 if task in _PPO_FIRST else 1] if options.peers else ():
-        if theirs := _peer(task, algorithm, seeds, limit, options):
-            figures[algorithm] = _summary(theirs)
-            # The other peer matters only if it is sooner.
-            limit = min(limit, figures[algorithm]["median_seconds"])
+    # The better peer's median, or where both are stopped.
+    limits = [(options.patience or _PATIENCE) * min(ours, _LIMIT)]
+
+    def peer(algorithm: str) -> None:
+        work = {"env": task, "algorithm": algorithm, "score": TASKS[task], "threads": 1}
+        theirs: list[dict] = []
+        for seed in seeds:
+            run = options.peer("sb3_tasks", "time_to_score", seed=seed, seconds=min(limits), **work)
+            if not run:
+                return
+            print(task, algorithm, seed, run, file=sys.stderr)
+            theirs.append(run)
+            if 2 * sum(not run["solved"] for run in theirs) > len(seeds):
+                break  # its median is past the limit, whatever the other seeds do
+        figures[algorithm] = _summary(theirs)
+        limits.append(figures[algorithm]["median_seconds"])
+
+    # These small networks gain nothing from a second thread, so each peer takes one core.
+    with ThreadPoolExecutor(hardware.cores()) as pool:
+        list(pool.map(peer, _PEERS))
     if len(figures) == 1:
         return figures
-    reached = any(figures[name]["median_seconds"] <= limit for name in figures.keys() - {"qfleet"})
-    return figures | {"times_sooner" if reached else "times_sooner_at_least": limit / ours}
-
-
-def _peer(task: str, algorithm: str, seeds: range, limit: float, options: Options) -> list[dict]:
-    runs: list[dict] = []
-    work = {"env": task, "algorithm": algorithm, "score": TASKS[task], "seconds": limit}
-    for seed in seeds:
-        run = options.peer(
-            "sb3_tasks", "time_to_score", seed=seed, threads=hardware.cores(), **work
-        )
-        if not run:
-            return []
-        runs.append(run)
-        print(task, algorithm, seed, run, file=sys.stderr)
-        if 2 * sum(not run["solved"] for run in runs) > len(seeds):
-            break  # its median is past the limit, whatever the other seeds do
-    return runs
+    ratio = "times_sooner" if min(limits) < limits[0] else "times_sooner_at_least"
+    return figures | {ratio: min(limits) / ours}
 
 
 def _summary(runs: list[dict]) -> dict:

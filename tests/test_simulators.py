@@ -25,7 +25,7 @@ OWN_PROCESSES = {"env_processes": True, "envs_per_actor": 3}
 
 def test_only_a_simulator_that_waits_gets_processes_and_more_instances():
     slow, quick = plan_for(Remote, env_args={"seconds": 0.05}).config, plan_for(Quiz).config
-    assert (slow.env_processes, slow.envs_per_actor, slow.one_env) == (True, 32, False)
+    assert (slow.env_processes, slow.envs_per_actor, slow.one_env) == (True, 40, False)
     assert not quick.env_processes
 
 

@@ -18,8 +18,8 @@ from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
 from qfleet_core.settings.config import Config
 
-_STEPS_A_SECOND = 1600  # that an actor's waiting simulators should give together
-_ENVS = (8, 32)
+_STEPS_A_SECOND = 2000  # that an actor's waiting simulators should give together
+_ENVS = (8, 40)
 _NOTICE_SECONDS = 15.0
 
 
