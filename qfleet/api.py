@@ -113,9 +113,7 @@ def resume(
             past = dataclasses.replace(past, warnings=(*past.warnings, note))
             here = config.replace(**_OFF_THE_CLUSTER | settings)
             plan, cluster = stack.enter_context(_planned(here, inherited, spec=run.spec()))
-        if past.status["updates"] and any(
-            getattr(plan.config, key) != before[key] for key in settings.keys() & set(changes.RATIO)
-        ):
+        if past.status["updates"] and changes.moves_the_ratio(before, settings):
             run.write_about(**run.about() | {"ratio_origin": _origin(run, past, before)._asdict()})
         _write_config(run, plan.stored)
         events = changes.events(before, plan.stored)
@@ -151,7 +149,7 @@ def layered(target: Target, settings: dict[str, Any]) -> tuple[Config, set[str]]
     handed = changes.for_fine_tuning(run.settings(), run.status()["updates"], asked)
     asked["from_run"] = str(run.path.resolve())
     config = stored_config.restore(overlay(handed, asked), needed=_CODE)
-    return config, inherited | (handed.keys() - asked.keys())
+    return config, inherited | changes.unchanged(handed, asked)
 
 
 def _weights_to_start_from(source: str) -> Checkpoint:

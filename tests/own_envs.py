@@ -124,6 +124,17 @@ class Remote(Quiz):
         return *step, {"pid": os.getpid(), "torch": "torch" in sys.modules}
 
 
+class Counting(Remote):
+    """Its observation is its process and the steps and resets that it has made."""
+
+    calls = 0
+
+    def ask(self):
+        super().ask()
+        self.calls += 1
+        return np.float32([os.getpid(), 0, self.calls])
+
+
 class Licensed(Quiz):
     """Only one at a time may hold each file."""
 

@@ -37,6 +37,14 @@ def test_a_new_run_plays_well_from_its_first_step_and_leaves_its_source_alone(tr
     assert qfleet.resume(run, steps=900, progress=False).status()["steps"] >= 900
 
 
+def test_a_sweep_fine_tunes_each_seed(train, tmp_path):
+    source = train(paying, **QUICK)
+    options = {"from_run": str(source.path), "steps": 100, "device": "cpu", "progress": False}
+    runs = qfleet.sweep(paying, seeds=2, parallel=1, out=tmp_path / "sweep", **options)
+    assert [run.status()["eval_score"] for run in runs] == [STEPS, STEPS]
+    assert all(run.settings()["anchor"] for run in runs)
+
+
 def test_the_anchor_holds_the_old_policy_where_it_is_as_good_as_any(train):
     source = train(paying, **QUICK)
 

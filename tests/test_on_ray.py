@@ -171,7 +171,7 @@ def test_pictures_that_do_not_compress_train_at_the_largest_size(tmp_path):
     out, sizes = tmp_path / "run", ("--capacity", "120", "--warmup", "100", "--steps", "120")
     settings = ("env_args.side=1024", "batch_size=16", "cut_returns=false", "samples_per_insert=1")
     train = ("train", "probes:Static", "--out", out, *sizes, *ENDLESS[2:], *settings)
-    with Live(out, *train, "save_replay=false", cwd=TESTS) as live:
+    with Live(out, *train, "save_replay=false", "double=false", cwd=TESTS) as live:
         assert live.ended() == 0
     status = live.run.status()
     assert (status["inserts"], status["bad_messages"], status["updates"]) == (120, 0, 1)

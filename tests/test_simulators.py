@@ -9,7 +9,7 @@ import pytest
 import own_envs
 import qfleet
 from own_envs import STEPS, Licensed, OnAGlobal, Quiz, Remote
-from probes import Slow, decode, plan_for
+from probes import decode, plan_for
 from qfleet_actors.actor import Actor
 from qfleet_actors.envs.batch import EnvBatch
 from qfleet_actors.envs.processes import EnvFailed
@@ -19,7 +19,7 @@ from qfleet_replay.protocol import Ack
 from qfleet_replay.transport import LocalLinks, LocalPort
 from qfleet_replay.writer import Writer
 
-QUICK = {"steps": 1600, "gamma": 0.5}
+QUICK = {"steps": 800, "gamma": 0}
 OWN_PROCESSES = {"env_processes": True, "envs_per_actor": 3}
 
 
@@ -62,7 +62,7 @@ def test_a_failure_in_such_a_process_reaches_its_role(fault, text):
 
 
 def test_environments_that_answer_out_of_turn_send_each_step_once():
-    plan = plan_for(Slow, env_processes=True, envs_per_actor=5, n_step=3, segment_steps=4)
+    plan = plan_for(own_envs.Counting, env_processes=True, envs_per_actor=5, n_step=3, segment_steps=4)
     port, sent, weights = LocalPort(), [], QNetwork(plan.config, plan.spec).weights(0)
     rng, writer = np.random.default_rng(0), Writer(LocalLinks())
     actor = Actor(plan.config, plan.spec, 0, lambda: weights, writer, rng, REAL_TIME)

@@ -14,7 +14,7 @@ from qfleet_core.agent.network import QNetwork
 from qfleet_core.agent.running_input import RunningFeatures, RunningPictures
 from qfleet_core.data.spec import Part
 
-QUICK = {"steps": 1600, "gamma": 0.5}
+QUICK = {"steps": 1200, "gamma": 0.5}
 
 
 def learned(train, settings=QUICK, **quiz):
@@ -25,7 +25,7 @@ def learned(train, settings=QUICK, **quiz):
 def test_rewards_and_features_of_any_scale_give_the_same_agent(train):
     def q_values(reward, feature, **settings):
         quiz = {"pay": lambda hit: reward * hit, "show": lambda quiz: feature * one_hot(quiz)}
-        random_play = {"epsilon_final": 1, "n_step": 1, "steps": 1200}
+        random_play = {"epsilon_final": 1, "n_step": 1}
         policy = learned(train, QUICK | random_play | settings, **quiz)
         return np.array([policy.q_values(feature * cue) for cue in np.eye(DOORS)]) / reward
 

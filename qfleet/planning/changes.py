@@ -27,7 +27,7 @@ _NOT_HANDED_ON = (
     *rules.BUDGET,
     *rules.PLACEMENT,
 )
-RATIO = ("samples_per_insert", "batch_size", "warmup")
+_RATIO = ("samples_per_insert", "batch_size", "warmup")
 
 
 def require_resumable(stored: Settings, asked: Settings) -> None:
@@ -36,6 +36,15 @@ def require_resumable(stored: Settings, asked: Settings) -> None:
         if reason := "what is stored depends on it" if switched else _FIXED.get(key):
             fresh = "" if key in _IN_THE_WEIGHTS else " A new run can start from it with --from."
             raise QfleetError(f"{key} cannot change from {old} to {new} in a run: {reason}.{fresh}")
+
+
+def moves_the_ratio(stored: Settings, asked: Settings) -> bool:
+    return any(key in _RATIO for key, _, _ in _differences(stored, asked))
+
+
+def unchanged(handed: Settings, asked: Settings) -> set[str]:
+    both = {key: asked[key] for key in asked.keys() & handed.keys()}
+    return handed.keys() - {key for key, _, _ in _differences(handed, both)}
 
 
 def events(before: Settings, after: Settings) -> list[str]:

@@ -1,7 +1,7 @@
 """Environments in processes of their own, so that they wait at the same time and share nothing.
 
-One small process forks them all, and itself imports none of the user's code. It ends
-them when its input closes, which happens however the role ends.
+One small process forks them all, and itself imports none of the user's code. It ends them when
+its input closes, which happens however the role ends.
 """
 
 import contextlib
