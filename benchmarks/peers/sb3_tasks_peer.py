@@ -26,7 +26,7 @@ class MinAtarTorso(BaseFeaturesExtractor):
 
     def __init__(self, space: gymnasium.Space) -> None:
         super().__init__(space, features_dim=128)
-        self.conv = nn.Conv2d(space.shape[0] // 100, 16, 3).to(memory_format=torch.channels_last)
+        self.conv = nn.Conv2d(space.shape[0] // 100, 16, 3)
         self.dense = nn.Linear(16 * 8 * 8, 128)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -168,6 +168,7 @@ def time_to_score(
     fused = {"optimizer_kwargs": {"fused": True, "eps": 1e-5 if algorithm == "ppo" else 1e-8}}
     settings["policy_kwargs"] = settings.get("policy_kwargs", {}) | fused
     model = {"dqn": DQN, "ppo": PPO}[algorithm]("MlpPolicy", envs, seed=seed, **settings)
+    model.policy.to(memory_format=torch.channels_last)
     model.set_logger(Logger(None, []))
     started, due, best, solved = psutil.Process().create_time(), 0.0, -math.inf, False
     tests = DummyVecEnv([lambda: _make(env)] * _EPISODES)
