@@ -62,7 +62,9 @@ def test_a_failure_in_such_a_process_reaches_its_role(fault, text):
 
 
 def test_environments_that_answer_out_of_turn_send_each_step_once():
-    plan = plan_for(own_envs.Counting, env_processes=True, envs_per_actor=5, n_step=3, segment_steps=4)
+    plan = plan_for(
+        own_envs.Counting, env_processes=True, envs_per_actor=5, n_step=3, segment_steps=4
+    )
     port, sent, weights = LocalPort(), [], QNetwork(plan.config, plan.spec).weights(0)
     rng, writer = np.random.default_rng(0), Writer(LocalLinks())
     actor = Actor(plan.config, plan.spec, 0, lambda: weights, writer, rng, REAL_TIME)
