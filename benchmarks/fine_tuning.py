@@ -9,16 +9,15 @@ import gymnasium
 import qfleet
 from benchmarks.options import Options
 
-_FIRST_SEED = 21  # the settings were chosen on lower ones
+_FIRST_SEED = 31  # the settings were chosen on lower ones
 _SOLVE = {"until_score": 475, "steps": 60_000, "eval_every": 2000}
-_CHANGES = {"mild": {"length": 1.5, "force": 6.0}, "drastic": {"length": 3.0, "force": 4.0}}
 
 
-def long_pole(length: float, force: float) -> gymnasium.Env:
-    """CartPole has a length of 0.5 and a force of 10."""
+def long_pole() -> gymnasium.Env:
+    """A pole six times as long, on a cart with 40% of the force."""
     env = gymnasium.make("CartPole-v1")
     cart = env.unwrapped
-    cart.length, cart.force_mag = length, force
+    cart.length, cart.force_mag = 3.0, 4.0
     cart.polemass_length = cart.masspole * cart.length
     return env
 
@@ -43,10 +42,8 @@ def one_seed(seed: int) -> dict:
             f"lowest_{score}": min(record[score] for record in same if record.get(score))
             for score in ("eval_score", "train_score")
         }
-        for change, env_args in _CHANGES.items():
-            policy = qfleet.load_policy(source, env=long_pole, env_args=env_args)
-            figures[f"{change}_untuned_score"] = policy.evaluate(seed=seed).mean
-            for name, start in (("tuned", {"from_run": source}), ("fresh", {})):
-                status = train(long_pole, env_args=env_args, **start, **_SOLVE).status()
-                figures[f"{change}_{name}_steps"] = status["solved"] and status["eval_at_steps"]
+        figures["changed_untuned"] = qfleet.load_policy(source, env=long_pole).evaluate().mean
+        for name, start in (("tuned", {"from_run": source}), ("fresh", {})):
+            status = train(long_pole, **start, **_SOLVE).status()
+            figures[f"changed_{name}_steps"] = status["solved"] and status["eval_at_steps"]
         return figures

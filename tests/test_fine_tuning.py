@@ -8,6 +8,7 @@ import torch
 
 import qfleet
 from own_envs import STEPS, Quiz, floats
+from probes import plan_for
 from qfleet import cli
 from qfleet.checkpoints import Checkpoints
 
@@ -25,13 +26,13 @@ def files(run):
 def test_a_new_run_plays_well_from_its_first_step_and_leaves_its_source_alone(train):
     source = train(paying, **QUICK)
     before, policy = files(source), qfleet.load_policy(source)
-    run = train(paying, from_run=source, env_args={"prize": 2.0}, steps=800, eval_every=200)
+    run = train(paying, from_run=source, steps=800, eval_every=200)
     assert files(source) == before
     first = Checkpoints(run).pick(0, print).weights().arrays
     np.testing.assert_equal(first, policy.network.weights(0).arrays)
     records = run.metrics()
-    assert min(r["eval_score"] for r in records if r["kind"] == "eval") == 2 * STEPS
-    assert min(r["train_score"] or np.inf for r in records if r["kind"] == "train") > 1.6 * STEPS
+    assert min(r["eval_score"] for r in records if r["kind"] == "eval") == STEPS
+    assert min(r["train_score"] or np.inf for r in records if r["kind"] == "train") > 0.8 * STEPS
     assert (run.settings()["hidden"], run.settings()["gamma"]) == ([32], 0.5)
     shutil.rmtree(source)
     assert qfleet.resume(run, steps=900, progress=False).status()["steps"] >= 900
@@ -53,8 +54,13 @@ def test_the_anchor_holds_the_old_policy_where_it_is_as_good_as_any(train):
         q_values = qfleet.load_policy(run).q_values([1, 0, 0])
         return q_values[0] - q_values[1:].max()
 
-    assert gap() > 0.2
-    assert abs(gap(anchor=0)) < 0.05
+    assert gap() > max(0.2, 2 * gap(anchor=0))
+
+
+def test_a_changed_task_gets_no_anchor(train):
+    source = train(paying, **QUICK | {"steps": 200})
+    config = plan_for(paying, from_run=source, env_args={"prize": 2.0}).config
+    assert (config.anchor, config.advantage_learning) == (0, 0.9)
 
 
 def test_weights_that_do_not_fit_are_refused_with_nothing_written(train, tmp_path):

@@ -65,9 +65,9 @@ SHORTENED = {
     "fast": {"epsilon_steps": 1500, "n_step": 1},
     "long": {"epsilon_steps": 1500, "n_step": 1},
     "dqn2013": {"epsilon_steps": 1500},
-    "nature": {"epsilon_steps": 1500, "target_every": 50},
-    "apex": {"target_every": 50},
-    "rainbow": {"target_every": 50, "beta_steps": 4000},
+    "nature": {"epsilon_steps": 1500, "target_every": 50, "hidden": 64},
+    "apex": {"target_every": 50, "hidden": 64},
+    "rainbow": {"target_every": 50, "beta_steps": 4000, "hidden": 64},
 }
 
 

@@ -1,7 +1,6 @@
 """Holds a fine-tuned policy near the one that it started from (after Schmitt et al. 2018).
 
 An agent that plays well sees no failures, so nothing else keeps its small action gaps in order.
-It lets go in states where the old action has turned out to be worth less than it was.
 """
 
 import copy
@@ -15,8 +14,6 @@ from qfleet_core.agent.network import QNetwork, legal_in
 from qfleet_core.agent.packed import Inputs
 from qfleet_core.settings.config import Config
 
-_SHORTFALL = 0.1  # of the value that the old weights gave a state
-
 
 class Anchor:
     def __init__(self, config: Config, online: QNetwork) -> None:
@@ -29,11 +26,9 @@ class Anchor:
 
     def loss(self, x_tm1: Tensor | Inputs, out_tm1: Tensor, online: QNetwork) -> Tensor:
         """The cross-entropy of softmax(Q) with the old policy's action."""
-        q_tm1 = online.head.q_values(out_tm1)
         with torch.no_grad():
-            promised, old_actions = self.network.q_values(x_tm1).max(1)
-            kept = td.take(q_tm1, old_actions) >= promised - _SHORTFALL * promised.abs()
+            old_actions = self.network.q_values(x_tm1).argmax(1)
+        q_tm1 = online.head.q_values(out_tm1)
         if isinstance(online.head, ValueHead):
             q_tm1 = online.head.in_units(q_tm1)
-        log_policy = td.log_policy(q_tm1, 1, legal_in(x_tm1))
-        return -self._weight * kept * td.take(log_policy, old_actions)
+        return -self._weight * td.take(td.log_policy(q_tm1, 1, legal_in(x_tm1)), old_actions)

@@ -5,6 +5,7 @@ from typing import Any
 
 from qfleet.planning import rules, stored_config
 from qfleet_core.errors import QfleetError
+from qfleet_core.settings import imports
 from qfleet_core.settings.config import Config
 
 Settings = dict[str, Any]
@@ -69,22 +70,32 @@ def for_fine_tuning(source: Settings, updates: int, asked: Settings) -> Settings
     handed = {key: value for key, value in source.items() if key not in _NOT_HANDED_ON}
     handed["lr"] /= math.sqrt(1 + updates / (source["lr_decay_updates"] or math.inf))
     if not source["from_run"]:  # or else they are gentle already
-        handed |= _gentler(handed, source["lr"], _typed(asked))
+        handed |= _gentler(handed, source, _typed(asked))
     epsilon = asked.get("epsilon_final", handed["epsilon_final"])
     return handed | {"epsilon_start": epsilon, "ramp_updates": None, "gamma_start": None}
 
 
-def _gentler(handed: Settings, first_lr: float, asked: Settings) -> Settings:
+def _gentler(handed: Settings, source: Settings, asked: Settings) -> Settings:
     room = min((handed | asked)["capacity"], (asked.get("steps") or 10**12) // 5)
     changes = {"warmup": min(2 * handed["warmup"], room)}
     # The anchor's weight suits a loss that is in units of the rewards.
     if not handed["scale_rewards"] or rules.is_own((handed | asked)["loss"]):
-        return changes | {"lr": min(handed["lr"], first_lr / 10)}
-    return changes | {
-        "anchor": 3.0,
-        "epsilon_final": max(handed["epsilon_final"], 0.05),
-        "target_every": min(handed["target_every"], 10),
-    }
+        return changes | {"lr": min(handed["lr"], source["lr"] / 10)}
+    changes["epsilon_final"] = max(handed["epsilon_final"], 0.05)
+    changes["target_every"] = min(handed["target_every"], 10)
+    if _same_task(source, asked):
+        return changes | {"anchor": 3.0}
+    # On another task an anchor would hold on to what no longer works.
+    return changes | {"lr": handed["lr"] / 2, "advantage_learning": 0.9}
+
+
+def _same_task(source: Settings, asked: Settings) -> bool:
+    """By the environment's name, wherever its file is. One with no name may be the same."""
+    path = imports.path_of(asked["env"])
+    if path is None or stored_config.is_lost(source["env"]):
+        return True
+    same_name = path.rpartition(":")[2] == source["env"].rpartition(":")[2]
+    return same_name and asked.get("env_args", {}) == source["env_args"]
 
 
 def _differences(stored: Settings, asked: Settings) -> list[tuple[str, Any, Any]]:
