@@ -1,7 +1,7 @@
 # One image for every node. From the repository's root:
 #   docker build -f deploy/Dockerfile -t YOUR_REGISTRY/qfleet:YOUR_TAG .
 # torch's wheel brings CUDA, so a GPU host needs only its driver and the container toolkit.
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 # KubeRay's health probes call wget, and `kubectl cp` calls tar, which is there already.
 RUN apt-get update \

@@ -24,7 +24,7 @@ available_node_types:
     resources: {CPU: 0, GPU: 1}
     node_config:
       InstanceType: g6.4xlarge
-      ImageId: &image YOUR_AMI # Ubuntu 24.04 with the NVIDIA driver
+      ImageId: &image YOUR_AMI # Ubuntu 26.04, for its Python 3.14, with the NVIDIA driver
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 500, VolumeType: gp3, DeleteOnTermination: false}

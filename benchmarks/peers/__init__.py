@@ -18,18 +18,19 @@ SCRIPTS = Path(__file__).resolve().parent
 ENVIRONMENTS = SCRIPTS.parents[1] / ".peers"
 
 _PSUTIL = "psutil==7.2.2"  # for the meter
-_TORCH = "torch==2.13.0"
+_TORCH = "torch==2.16.0"
 _ATARI = ("ale-py==0.12.1", "opencv-python-headless==5.1.0.95")
 _SB3 = ("stable-baselines3==2.9.2", _TORCH, _PSUTIL)
 REQUIREMENTS: dict[str, tuple[str, ...]] = {
     "sb3": (*_SB3, *_ATARI),
-    "sb3_tasks": (*_SB3, "box2d==2.3.10", "minatar==1.0.15", "minigrid==3.4.0"),
+    "sb3_tasks": (*_SB3, "gymnasium[box2d]", "minatar==1.0.15", "minigrid==3.4.0"),
     "rllib": ("ray[rllib]==2.61.0", _TORCH, *_ATARI, _PSUTIL),
-    "envpool": ("envpool==1.2.5", _TORCH, _PSUTIL),
-    # Reverb links against one TensorFlow release, whose wheels end at Python 3.11.
+    "envpool": ("envpool==1.4.0", _TORCH, _PSUTIL),
     "reverb": ("dm-reverb==0.14.0", "tensorflow-cpu==2.15.1", _PSUTIL),
     "cpprb": ("cpprb==11.0.0", _PSUTIL),
 }
+# Reverb links against one TensorFlow release, whose wheels end at Python 3.11.
+_PYTHONS = {"reverb": "python3.11"}
 
 # Figures are per CPU second, and a pool of threads spends CPU seconds on waiting.
 _ONE_THREAD = {
@@ -85,7 +86,7 @@ def install_peer(name: str) -> Path:
     if not (python.exists() and receipt.exists() and receipt.read_text() == wanted):
         print(f"Installing {name} into {root}", file=sys.stderr)
         failure = f"could not install {name}"
-        _run(failure, [sys.executable, "-m", "venv", "--clear", root], {})
+        _run(failure, [_PYTHONS.get(name, sys.executable), "-m", "venv", "--clear", root], {})
         # Most modules are never imported, and compiling them takes longer than the rest.
         _run(failure, [python, "-m", "pip", "install", "--no-compile", *REQUIREMENTS[name]], {})
         receipt.write_text(wanted)

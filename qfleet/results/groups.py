@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from qfleet.monitoring.event_file import resumed_at
 from qfleet.planning import presets, rules
@@ -12,8 +12,6 @@ from qfleet.results.history import History
 from qfleet.sweep_folder import Sweep
 
 Settings = dict[str, Any]
-_Item = TypeVar("_Item")
-_Key = TypeVar("_Key", bound=Hashable)
 
 _INCIDENTAL = ("env", "seed", *rules.BUDGET, *rules.PLACEMENT)
 _BY_BUDGET = "(set by the budget)"
@@ -32,8 +30,8 @@ def group_by_method(runs: Sequence[History]) -> list[Group]:
     return [group for family in families for group in _groups(family, _swept(family))]
 
 
-def split(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
-    parts: dict[_Key, list[_Item]] = {}
+def split[Item, Key: Hashable](items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    parts: dict[Key, list[Item]] = {}
     for item in items:
         parts.setdefault(key(item), []).append(item)
     return parts

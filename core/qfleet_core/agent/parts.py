@@ -1,10 +1,8 @@
 """What all of an agent's parts have in common, built-in or a user's own."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from qfleet_core.errors import QfleetError
-
-Part = TypeVar("Part")
 
 
 def is_capturable(part: Any) -> bool:
@@ -16,7 +14,7 @@ def is_capturable(part: Any) -> bool:
     return bool(declared.get("capturable"))
 
 
-def require_subclass(setting: str, code: Any, base: type[Part]) -> type[Part]:
+def require_subclass[Part](setting: str, code: Any, base: type[Part]) -> type[Part]:
     if not (isinstance(code, type) and issubclass(code, base)):
         raise QfleetError(f"{setting} must be a subclass of qfleet.{base.__name__}, not {code!r}.")
     return code

@@ -6,16 +6,14 @@ arithmetic. So the kernels of one call are captured, and from then on run again 
 
 import functools
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-Result = TypeVar("Result")
 
-
-class CpuGraph(Generic[Result]):
+class CpuGraph[Result]:
     """`work` must read its input from the same tensors each time. Its result is overwritten."""
 
     def __init__(self, work: Callable[[], Result]) -> None:
