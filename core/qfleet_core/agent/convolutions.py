@@ -1,5 +1,6 @@
 """The modules of the convolutional torsos."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from qfleet_core.kernels.pooled_convolution import MAX_CHANNELS, pooled_convolution
 from qfleet_core.kernels.scatter import can_scatter, scatter
 from qfleet_core.kernels.sparse_layout import SparseLayout, convolution_layout
 
@@ -62,6 +64,33 @@ class SparseConvolutions(Convolutions):
         for conv, layout in zip(self.convs, self._layouts, strict=True):
             x = scatter(x, conv.weight.permute(2, 3, 1, 0), layout)
         return x.relu_()
+
+
+class PooledConvolutions(nn.Module):
+    """Each is 3 x 3 and followed by a max-pool, which forgives an object's exact place.
+
+    Like `SparseConvolutions`, it has no biases, and on a CPU it skips the background.
+    """
+
+    def __init__(self, shape: tuple[int, ...], widths: Sequence[int]) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList()
+        for i, (inputs, outputs) in enumerate(itertools.pairwise((shape[0], *widths))):
+            conv = nn.Conv2d(inputs, outputs, 3, padding=int(i > 0), bias=False)
+            conv.weight.detach().mul_(_SPARSE_INIT)
+            self.convs.append(conv)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, x: Tensor) -> Tensor:
+        conv: Any
+        x = x.contiguous(memory_format=torch.channels_last)
+        for conv in self.convs:
+            if can_scatter(x) and conv.in_channels <= MAX_CHANNELS:
+                pixels = x.permute(0, 2, 3, 1)
+                x = pooled_convolution(pixels, conv.weight, conv.padding[0]).permute(0, 3, 1, 2)
+            else:
+                x = functional.max_pool2d(conv(x), 2).relu()
+        return x.permute(0, 2, 3, 1)
 
 
 def regroup(x: Tensor, conv: Any) -> tuple[Tensor, Tensor, Tensor, tuple, tuple]:

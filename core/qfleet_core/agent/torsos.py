@@ -70,6 +70,19 @@ class SparseTorso(ConvTorso):
 
 
 @dataclass(frozen=True)
+class PooledTorso(ImageTorso):
+    widths: tuple[int, ...]
+
+    threaded = bf16_on_cpu = quantizable = False
+    sparse_features = True
+
+    def build(self, shape: Shape) -> "nn.Module":
+        from qfleet_core.agent.convolutions import PooledConvolutions
+
+        return PooledConvolutions(shape, self.widths)
+
+
+@dataclass(frozen=True)
 class ImpalaTorso(ImageTorso):
     width: int = 1
     spectral_norm: bool = False
@@ -97,6 +110,7 @@ TORSOS = {
     "mlp": Torso(),
     "sparse": SparseTorso(42, ((16, 4, 2), (32, 4, 2), (64, 3, 2)), smallest_map=4),
     "sparse_wide": SparseTorso(42, ((32, 4, 2), (48, 4, 2), (96, 3, 2)), smallest_map=4),
+    "sparse_pool": PooledTorso(42, (16, 32, 64)),
     "sparse_grid": SparseTorso(42, ((16, 3, 1),), smallest_map=4),
     "small": ConvTorso(42, ((16, 4, 2), (32, 4, 2))),
     "dqn2013": ConvTorso(84, ((16, 8, 4), (32, 4, 2))),
