@@ -11,6 +11,10 @@ from torch.optim.sgd import sgd
 
 from qfleet_core.settings.config import Config
 
+_MOMENTUM = 0.9
+_ADAMS_RMS = 0.2  # of a step, over the learning rate
+_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+
 
 class SGD:
     slots: tuple[str, ...] = ()  # what is remembered for each parameter
@@ -66,17 +70,55 @@ class Adam(SGD):
         lr: float | Tensor = self._config.lr
         if period := self._config.lr_decay_updates:
             lr = lr * (1 + steps[0] / period).rsqrt()  # a tensor, so that a captured graph follows
+        self._descend(lr, self._parameters, gradients, mean, square, steps)
+
+    def _descend(self, lr: float | Tensor, *columns: list[Tensor]) -> None:
+        """The columns are the parameters, their gradients and the slots."""
+        *tensors, steps = columns
         adam(
-            *(self._parameters, gradients, mean, square, [], steps),
+            *(*tensors, [], steps),
             fused=True,
             lr=lr,
-            beta1=0.9,
+            beta1=_MOMENTUM,
             beta2=0.999,
             eps=self._config.optimizer_eps,
             weight_decay=0.0,
             amsgrad=False,
             maximize=False,
         )
+
+
+class Muon(Adam):
+    """Convolutions move along their orthogonalised momentum (Jordan et al. 2024).
+
+    So a small, faint object is learned as soon as a large one. Dense layers keep Adam, as they
+    would cost too much on a CPU and gain little.
+    """
+
+    def _descend(self, lr: float | Tensor, *columns: list[Tensor]) -> None:
+        others = []
+        for row in zip(*columns, strict=True):
+            weight, gradient, mean, _, steps = row
+            if weight.dim() != 4:
+                others.append(row)
+                continue
+            steps += 1
+            ahead = gradient.lerp(mean.lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM).flatten(1)
+            size = _ADAMS_RMS * max(ahead.shape) ** 0.5  # so that one learning rate serves both
+            weight.sub_(orthogonalised(ahead).view(weight.shape) * (lr * size))
+        super()._descend(lr, *map(list, zip(*others, strict=True)))
+
+
+def orthogonalised(x: Tensor) -> Tensor:
+    """With its singular values brought near 1, by Newton-Schulz iteration."""
+    if len(x) > x.shape[1]:
+        return orthogonalised(x.T).T.contiguous()
+    a, b, c = _NEWTON_SCHULZ
+    x = x / (x.norm() + 1e-12)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
 
 
 class RMSProp(SGD):
@@ -110,6 +152,14 @@ class CenteredRMSProp(RMSProp):
         return variance
 
 
+_KINDS = {
+    "sgd": SGD,
+    "adam": Adam,
+    "muon": Muon,
+    "rmsprop": RMSProp,
+    "centered_rmsprop": CenteredRMSProp,
+}
+
+
 def make_optimizer(config: Config, network: nn.Module) -> SGD:
-    kinds = {"sgd": SGD, "adam": Adam, "rmsprop": RMSProp, "centered_rmsprop": CenteredRMSProp}
-    return kinds[config.optimizer](config, network)
+    return _KINDS[config.optimizer](config, network)

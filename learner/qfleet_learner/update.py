@@ -21,7 +21,7 @@ class TDLoss:
         self, config: Config, ramp: Tensor, unit: Tensor | None = None, anchor: Anchor | None = None
     ) -> None:
         self._anchor = anchor
-        self._augment = RandomShift(config.shift_share, ramp)
+        self._augment = RandomShift(config.shift_share, config.shift_pixels, ramp)
         self._rule = make_target_rule(config, ramp, unit)
         self.capturable = is_capturable(self._rule)
 

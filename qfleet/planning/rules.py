@@ -118,10 +118,13 @@ _NEEDS = (
         ("optimizer_eps",),
         ("optimizer",),
         lambda c: c.optimizer != "sgd",
-        "optimizer is adam or an RMSProp",
+        "optimizer is adam, muon or an RMSProp",
     ),
     _Need(
-        ("lr_decay_updates",), ("optimizer",), lambda c: c.optimizer == "adam", "optimizer is adam"
+        ("lr_decay_updates",),
+        ("optimizer",),
+        lambda c: c.optimizer in ("adam", "muon"),
+        "optimizer is adam or muon",
     ),
     _Need(
         ("rmsprop_decay",),
@@ -177,6 +180,12 @@ _NEEDS = (
         ("gamma_start", "loss"),
         lambda c: c.gamma_start is not None and not is_own(c.loss),
         "gamma_start is set",
+    ),
+    _Need(
+        ("shift_pixels",),
+        ("shift_share", "loss"),
+        lambda c: c.shift_share > 0 and not is_own(c.loss),
+        "shift_share is above 0",
     ),
     _Need(("network_args",), ("network",), lambda c: is_own(c.network), "network is your own"),
     _Need(("loss_args",), ("loss",), lambda c: is_own(c.loss), "loss is your own"),

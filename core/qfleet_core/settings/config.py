@@ -186,7 +186,9 @@ class Config(BaseModel):
     anchor_updates: Count = 20_000
     """Updates over which that weight falls to 0."""
     shift_share: Share = 0.0
-    """The share of each minibatch whose images are moved by up to one of the torso's pixels."""
+    """The share of each minibatch whose images are moved at random."""
+    shift_pixels: Annotated[Count, Field(le=16)] = 1
+    """How many of the torso's pixels they move at most. Short moves are the likelier ones."""
     ramp_updates: Count | None = None
     """Bring `advantage_learning` and `shift_share` in quadratically over this many updates.
     Both slow the first gains and raise the later ones."""
@@ -194,12 +196,14 @@ class Config(BaseModel):
     """huber, mse, or your own as `module:name`, `file.py:name` or a callable."""
     loss_args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for your own loss."""
-    optimizer: Literal["adam", "rmsprop", "centered_rmsprop", "sgd"] = "adam"
-    """Both kinds of RMSProp add their epsilon inside the root, as DeepMind's did."""
+    optimizer: Literal["adam", "muon", "rmsprop", "centered_rmsprop", "sgd"] = "adam"
+    """`muon` takes Muon for convolutions and Adam for the rest. Both kinds of RMSProp add their
+    epsilon inside the root, as DeepMind's did."""
     lr: Positive = 1e-3
     """The learning rate."""
     lr_decay_updates: Count | None = None
-    """Divide Adam's learning rate by sqrt(1 + updates / this), so that it needs no known end."""
+    """Divide Adam's or Muon's learning rate by sqrt(1 + updates / this), so that it needs no known
+    end."""
     optimizer_eps: Positive = 1e-8
     """Adam's or RMSProp's epsilon, for a loss that is a mean over the batch."""
     rmsprop_decay: Share = 0.95
