@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qfleet_core.kernels.pooled_convolution import MAX_CHANNELS, pooled_convolution
+from qfleet_core.kernels.pooled_convolution import pooled_convolution
 from qfleet_core.kernels.scatter import can_scatter, scatter
+from qfleet_core.kernels.simd import MASK_LANES
 from qfleet_core.kernels.sparse_layout import SparseLayout, convolution_layout
 
 Layers = Sequence[tuple[int, int, int]]  # channels, kernel, stride
 
+_SMALLEST_POOLED = 10  # smaller maps keep their size
 _SPARSE_INIT = 0.4  # of torch's spread: what stays of the random weights is noise on new states
 
 
@@ -75,21 +77,26 @@ class PooledConvolutions(nn.Module):
     def __init__(self, shape: tuple[int, ...], widths: Sequence[int]) -> None:
         super().__init__()
         self.convs = nn.ModuleList()
+        self._pools = []
+        side = min(shape[1:])
         for i, (inputs, outputs) in enumerate(itertools.pairwise((shape[0], *widths))):
-            conv = nn.Conv2d(inputs, outputs, 3, padding=int(i > 0), bias=False)
+            pools = side >= _SMALLEST_POOLED
+            padding = int(i > 0 or not pools)  # 42 pixels become 40, which halve three times
+            conv = nn.Conv2d(inputs, outputs, 3, padding=padding, bias=False)
             conv.weight.detach().mul_(_SPARSE_INIT)
             self.convs.append(conv)
+            self._pools.append(pools)
+            side = (side + 2 * padding - 2) // (2 if pools else 1)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, x: Tensor) -> Tensor:
-        conv: Any
         x = x.contiguous(memory_format=torch.channels_last)
-        for conv in self.convs:
-            if can_scatter(x) and conv.in_channels <= MAX_CHANNELS:
-                pixels = x.permute(0, 2, 3, 1)
-                x = pooled_convolution(pixels, conv.weight, conv.padding[0]).permute(0, 3, 1, 2)
+        conv: Any
+        for conv, pools in zip(self.convs, self._pools, strict=True):
+            if pools and can_scatter(x) and conv.in_channels <= MASK_LANES:
+                x = pooled_convolution(x, conv.weight, conv.padding[0])
             else:
-                x = functional.max_pool2d(conv(x), 2).relu()
+                x = functional.max_pool2d(conv(x), 2 if pools else 1).relu()
         return x.permute(0, 2, 3, 1)
 
 

@@ -57,12 +57,14 @@ class ConvTorso(ImageTorso):
         return Convolutions(shape, self.layers, self.smallest_map)
 
 
-class SparseTorso(ConvTorso):
+class _Sparse(Torso):
     """On a CPU it runs our own kernels, which are fp32 and take one thread."""
 
     threaded = bf16_on_cpu = quantizable = False
     sparse_features = True
 
+
+class SparseTorso(_Sparse, ConvTorso):
     def build(self, shape: Shape) -> "nn.Module":
         from qfleet_core.agent.convolutions import SparseConvolutions
 
@@ -70,11 +72,8 @@ class SparseTorso(ConvTorso):
 
 
 @dataclass(frozen=True)
-class PooledTorso(ImageTorso):
+class PooledTorso(_Sparse, ImageTorso):
     widths: tuple[int, ...]
-
-    threaded = bf16_on_cpu = quantizable = False
-    sparse_features = True
 
     def build(self, shape: Shape) -> "nn.Module":
         from qfleet_core.agent.convolutions import PooledConvolutions

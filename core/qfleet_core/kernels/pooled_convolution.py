@@ -12,20 +12,23 @@ import numpy as np
 import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
+from torch.nn import functional
 
 from qfleet_core.kernels.compiling import Kernel, compiled_for, inlined
-from qfleet_core.kernels.unaligned import copy_bytes
-from qfleet_core.kernels.vectors import above, load, maximum, nonzero, store
+from qfleet_core.kernels.simd import above, active_lanes, load, maximum, store
+from qfleet_core.kernels.unaligned import clear_bytes, copy_bytes
 
-MAX_CHANNELS = 64  # a bit each
 _FEW_CHANNELS = 4  # these cost less to multiply than to tell apart
 _LANES = 32  # three such sums fill AVX2's registers
+_PIECE = 16
 
 
 def pooled_convolution(x: Tensor, weight: Tensor, padding: int) -> Tensor:
-    """[batch, H, W, C] -> [batch, h, w, width], for a Conv2d's weight."""
-    out: Tensor = _PooledConvolution.apply(x.contiguous(), weight, padding)
-    return out
+    """As `max_pool2d(conv2d(x, weight), 2).relu()`, for up to MASK_LANES channels."""
+    if x.shape[1] != weight.shape[1]:  # the kernels check no bounds
+        raise ValueError(f"an input of shape {tuple(x.shape)} does not fit the layer")
+    out: Tensor = _PooledConvolution.apply(x.permute(0, 2, 3, 1).contiguous(), weight, padding)
+    return out.permute(0, 3, 1, 2)
 
 
 class _PooledConvolution(torch.autograd.Function):
@@ -42,18 +45,49 @@ class _PooledConvolution(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor, None]:
         x, weight, out = context.saved_tensors
-        weight = weight.permute(0, 2, 3, 1).contiguous()
-        d_weight = torch.zeros_like(weight)
+        width, channels = weight.shape[:2]
+        rows = weight.permute(0, 2, 3, 1).flatten(2)
+        rows = functional.pad(rows, (0, -3 * channels % _PIECE)).contiguous()
+        d_rows = torch.zeros_like(rows)
         d_x = torch.empty_like(x) if context.needs_input_grad[0] else None
-        tensors = (x, weight, out, gradients[0].contiguous(), d_weight, d_x)
-        kernel = _backward(x.shape[3], len(weight), context.padding)
+        tensors = (x, rows, out, gradients[0].contiguous(), d_rows, d_x)
+        kernel = _backward(channels, width, context.padding)
         kernel(*(t.detach().numpy() for t in tensors if t is not None))
+        d_weight = d_rows[..., : 3 * channels].unflatten(2, (3, channels)).contiguous()
         return d_x, d_weight.permute(0, 3, 1, 2), None
 
 
 @functools.cache
 def _forward(channels: int, width: int, padding: int) -> Kernel:
     lanes, few = math.gcd(width, _LANES), channels <= _FEW_CHANNELS
+
+    @inlined
+    def add_taps(
+        x: np.ndarray, at: int, active: int, taps: np.ndarray, first: int, sums: np.ndarray, to: int
+    ) -> None:
+        """One pixel's share of three sums side by side, by one row of the kernel."""
+        left, middle = load(sums, to, lanes), load(sums, to + width, lanes)
+        right = load(sums, to + 2 * width, lanes)
+        rest = (1 << channels) - 1 if few else active
+        while rest:
+            channel = trailing_zeros(rest)
+            rest &= rest - 1
+            value, tap = x[np.uint64(at + channel)], first + channel * 3 * width
+            right = right + load(taps, tap, lanes) * value
+            middle = middle + load(taps, tap + width, lanes) * value
+            left = left + load(taps, tap + 2 * width, lanes) * value
+        store(sums, to, left)
+        store(sums, to + width, middle)
+        store(sums, to + 2 * width, right)
+
+    @inlined
+    def pool(bits: np.ndarray, at: int, line: int) -> Any:
+        """Floats above 0 are in the order of their bits, and the others' bits are below 0."""
+        best = load(bits, at, lanes) & ~3
+        for corner in range(1, 4):
+            candidate = load(bits, at + (corner >> 1) * line + (corner & 1) * width, lanes)
+            best = maximum(best, candidate & ~3 | corner)
+        return above(best, 3)
 
     @compiled_for(channels, width, padding)
     def kernel(x: np.ndarray, taps: np.ndarray, out: np.ndarray) -> None:
@@ -69,87 +103,112 @@ def _forward(channels: int, width: int, padding: int) -> Kernel:
                 while y < min(height, 2 * row + 4 - padding):
                     for column in range(across):
                         at = ((image * height + y) * across + column) * channels
-                        active = nonzero(load(x, at, channels))
-                        for tap in range(3 if active else 0):
-                            reached = y + padding - tap
+                        active = active_lanes(load(x, at, channels), False)
+                        for down in range(3 if active else 0):
+                            reached = y + padding - down
                             ring = reached & 3 if 0 <= reached < 2 * rows else 4
+                            first, to = down * channels * 3 * width, ring * line + column * width
                             for part in range(0, width, lanes):
-                                to = ring * line + column * width + part
-                                left = load(sums, to, lanes)
-                                middle = load(sums, to + width, lanes)
-                                right = load(sums, to + 2 * width, lanes)
-                                rest = (1 << channels) - 1 if few else active
-                                while rest:
-                                    c = trailing_zeros(rest)
-                                    rest &= rest - 1
-                                    value = inputs[np.uint64(at + c)]
-                                    w = (tap * channels + c) * 3 * width + part
-                                    right = right + load(taps, w, lanes) * value
-                                    middle = middle + load(taps, w + width, lanes) * value
-                                    left = left + load(taps, w + 2 * width, lanes) * value
-                                store(sums, to, left)
-                                store(sums, to + width, middle)
-                                store(sums, to + 2 * width, right)
+                                add_taps(inputs, at, active, taps, first + part, sums, to + part)
                     y += 1
                 top = (2 * row & 3) * line
                 for column in range(columns):
+                    at = top + (2 * column + 2 - padding) * width
+                    to = ((image * rows + row) * columns + column) * width
                     for part in range(0, width, lanes):
-                        at = top + (2 * column + 2 - padding) * width + part
-                        # Floats above 0 are in the order of their bits.
-                        best = load(bits, at, lanes) & ~3
-                        for corner in range(1, 4):
-                            sum_ = load(bits, at + (corner >> 1) * line + (corner & 1) * width, lanes)
-                            best = maximum(best, sum_ & ~3 | corner)
-                        store(out, ((image * rows + row) * columns + column) * width + part, above(best, 3))
-                sums[top : top + 2 * line] = 0
+                        store(out, to + part, pool(bits, at + part, line))
+                clear_bytes(sums, top, 4 * 2 * line)
 
     return kernel
 
 
 @functools.cache
 def _backward(channels: int, width: int, padding: int) -> Kernel:
-    run = 3 * channels  # a row of the kernel
-    lanes = math.gcd(run, 16) if run > 16 else run
+    """It takes one output channel at a time, so that the channel's weights stay in registers."""
+    run = -(-3 * channels // _PIECE) * _PIECE
+
+    @inlined
+    def list_winners(
+        out: np.ndarray, d_out: np.ndarray, line: int, lists: tuple[np.ndarray, ...]
+    ) -> None:
+        """For each channel of one image: where its winners' windows start, and their gradients."""
+        counts, starts, slopes = lists
+        counts[:] = 0
+        bits = out.view(np.int32)
+        for row in range(np.uint64(out.shape[0])):
+            for column in range(np.uint64(out.shape[1])):
+                pixel = np.int64(row) * out.shape[1] + np.int64(column)
+                active = active_lanes(load(out, pixel * width, width), False)
+                corner = 2 * (np.int64(row) * line + np.int64(column) * channels)
+                while active:
+                    channel = np.uint64(trailing_zeros(active))
+                    active &= active - 1
+                    winner, i = bits[row, column, channel], counts[channel]
+                    starts[channel, i] = corner + (winner >> 1 & 1) * line + (winner & 1) * channels
+                    slopes[channel, i] = d_out[row, column, channel]
+                    counts[channel] += 1
+
+    @inlined
+    def gather(
+        d_weight: np.ndarray, padded: np.ndarray, line: int, lists: tuple[np.ndarray, ...]
+    ) -> None:
+        counts, starts, slopes = lists
+        for channel in range(np.uint64(width)):
+            for part in range(0, run, _PIECE):
+                tap = 3 * np.int64(channel) * run + part
+                top, middle = load(d_weight, tap, _PIECE), load(d_weight, tap + run, _PIECE)
+                bottom = load(d_weight, tap + 2 * run, _PIECE)
+                for i in range(counts[channel]):
+                    at, slope = starts[channel, i] + part, slopes[channel, i]
+                    top = top + load(padded, at, _PIECE) * slope
+                    middle = middle + load(padded, at + line, _PIECE) * slope
+                    bottom = bottom + load(padded, at + 2 * line, _PIECE) * slope
+                store(d_weight, tap, top)
+                store(d_weight, tap + run, middle)
+                store(d_weight, tap + 2 * run, bottom)
+
+    @inlined
+    def spread(
+        weight: np.ndarray, d_padded: np.ndarray, line: int, lists: tuple[np.ndarray, ...]
+    ) -> None:
+        counts, starts, slopes = lists
+        for channel in range(np.uint64(width)):
+            for part in range(0, run, _PIECE):
+                tap = 3 * np.int64(channel) * run + part
+                top, middle = load(weight, tap, _PIECE), load(weight, tap + run, _PIECE)
+                bottom = load(weight, tap + 2 * run, _PIECE)
+                for i in range(counts[channel]):
+                    at, slope = starts[channel, i] + part, slopes[channel, i]
+                    for taps in (top, middle, bottom):
+                        store(d_padded, at, load(d_padded, at, _PIECE) + taps * slope)
+                        at += line
 
     @compiled_for(channels, width, padding)
     def kernel(
         x: np.ndarray,
-        weight: np.ndarray,  # [width, kernel rows, kernel columns, C]
+        weight: np.ndarray,  # [width, kernel rows, run]: kernel columns x C, and then zeros
         out: np.ndarray,
         d_out: np.ndarray,
         d_weight: np.ndarray,
         d_x: Any = None,
     ) -> None:
         batch, height, across, _ = x.shape
-        _, rows, columns, _ = out.shape
-        line = (across + 2 * padding) * channels
-        padded = _zeros((height + 2 * padding) * line)
-        d_padded = _zeros(len(padded))
-        slopes, bits = d_out.reshape(-1), out.reshape(-1).view(np.int32)
+        inner, line = across * channels, (across + 2 * padding) * channels
+        size, margin = (height + 2 * padding) * line + _PIECE, padding * (line + channels)
+        padded, d_padded = _zeros(size), _zeros(size)
+        room = (width, out.shape[1] * out.shape[2])
+        lists = np.empty(width, np.uint64), np.empty(room, np.int32), np.empty(room, np.float32)
         for image in range(batch):
+            list_winners(out[image], d_out[image], line, lists)
             for y in range(height):
-                at, to = (image * height + y) * across * channels, (y + padding) * line + padding * channels
-                copy_bytes(padded, to, x, at, 4 * across * channels)
-            for row in range(rows):
-                for column in range(columns):
-                    first = ((image * rows + row) * columns + column) * width
-                    active = nonzero(load(out, first, width))
-                    while active:
-                        c = trailing_zeros(active)
-                        active &= active - 1
-                        slope, winner = slopes[np.uint64(first + c)], bits[np.uint64(first + c)]
-                        corner = (2 * row + (winner >> 1 & 1)) * line + (2 * column + (winner & 1)) * channels
-                        for tap in range(3):
-                            for part in range(0, run, lanes):
-                                w, at = (3 * c + tap) * run + part, corner + tap * line + part
-                                store(d_weight, w, load(d_weight, w, lanes) + load(padded, at, lanes) * slope)
-                                if d_x is not None:
-                                    store(d_padded, at, load(d_padded, at, lanes) + load(weight, w, lanes) * slope)
+                copy_bytes(padded, margin + y * line, x, (image * height + y) * inner, 4 * inner)
+            gather(d_weight, padded, line, lists)
             if d_x is not None:
+                clear_bytes(d_padded, 0, 4 * size)
+                spread(weight, d_padded, line, lists)
                 for y in range(height):
-                    at, to = (image * height + y) * across * channels, (y + padding) * line + padding * channels
-                    copy_bytes(d_x, at, d_padded, to, 4 * across * channels)
-                d_padded[:] = 0
+                    to = (image * height + y) * inner
+                    copy_bytes(d_x, to, d_padded, margin + y * line, 4 * inner)
 
     return kernel
 

@@ -9,7 +9,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from qfleet_core.kernels.compiling import Kernel, compiled_for
-from qfleet_core.kernels.simd import MASK_LANES, active_lanes, add_scaled, dot
+from qfleet_core.kernels.simd import MASK_LANES, active_lanes, add_scaled, load, total
 from qfleet_core.kernels.sparse_layout import SparseLayout
 
 
@@ -71,7 +71,8 @@ def _kernel(count: int, channels: int, width: int, rectify: bool) -> Kernel:
             for row in range(np.uint64(batch)):
                 for start in range(first, min(first + span, inputs), MASK_LANES):
                     if start + MASK_LANES <= inputs:
-                        active = active_lanes(x, np.int64(row) * inputs + start, rectify)
+                        values = load(x, np.int64(row) * inputs + start, MASK_LANES)
+                        active = active_lanes(values, rectify)
                     else:  # the row's tail, where each input is tested below
                         active = (1 << inputs - start) - 1
                     while active:
@@ -92,7 +93,7 @@ def _kernel(count: int, channels: int, width: int, rectify: bool) -> Kernel:
                             else:
                                 add_scaled(d_weights, weight, out, at, value, width)
                             if d_x is not None:
-                                slope += dot(weights, weight, out, at, width)
+                                slope += total(load(weights, weight, width) * load(out, at, width))
                         if d_x is not None:
                             d_x[row, i] = slope
 

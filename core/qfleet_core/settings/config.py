@@ -116,8 +116,8 @@ class Config(BaseModel):
 
     # Network
     network: Code = "mlp"
-    """The torso: mlp, sparse, sparse_wide, sparse_grid, small, dqn2013, nature, impala, or your
-    own as `module:name`, `file.py:name` or a callable."""
+    """The torso: mlp, sparse_pool, sparse, sparse_wide, sparse_grid, small, dqn2013, nature,
+    impala, or your own as `module:name`, `file.py:name` or a callable."""
     impala_width: Annotated[Count, Field(le=16)] = 1
     """Multiplies the channels of the impala torso, which are 16, 32 and 32."""
     spectral_norm: bool = False
