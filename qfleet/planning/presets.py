@@ -22,8 +22,10 @@ _DEEPMIND: Settings = {
     "eval_max_steps": 18_000 // 4,
 }
 
-_FAST: Settings = {
-    "network": "sparse",
+_HISTOGRAM: Settings = {"distribution": "hl_gauss", "v_min": -20, "v_max": 100}
+
+_FAST: Settings = _HISTOGRAM | {
+    "network": "sparse_pool",
     "hidden": (256,),
     "layer_norm": True,
     "normalize": True,
@@ -32,17 +34,21 @@ _FAST: Settings = {
     "replay": "prioritized",
     "alpha": 0.5,
     "first_priority": "max",
-    "optimizer_eps": 7.5e-5,
-    "batch_size": 64,
-    "target_every": 50,
+    "gamma_start": 0.97,
+    "gamma_steps": 300_000,
+    "optimizer": "muon",
+    "optimizer_eps": 2e-4,
+    "batch_size": 128,
+    "target_every": 25,
     "advantage_learning": 0.8,
-    "shift_share": 0.5,
-    "ramp_updates": 30_000,
-    "lr": 1.2e-3,
-    "lr_decay_updates": 3_000,
+    "shift_share": 1,
+    "shift_pixels": 2,
+    "ramp_updates": 2_500,
+    "lr": 1.5e-3,
+    "lr_decay_updates": 1_500,
     "life_loss_terminal": True,
-    "samples_per_insert": 5,
-    "capacity": 200_000,
+    "samples_per_insert": 3,
+    "capacity": 500_000,
     "warmup": 3_000,
     "epsilon_final": 0.005,
     "epsilon_steps": 15_000,
@@ -79,18 +85,7 @@ _VECTOR: Settings = {
 
 PRESETS: dict[str, Settings] = {
     "fast": _FAST,
-    "long": _FAST
-    | {
-        "network": "sparse_wide",
-        "hidden": (512,),
-        "ramp_updates": 10_000,
-        "optimizer_eps": 4e-5,
-        "batch_size": 128,
-        "samples_per_insert": 4,
-        "capacity": 1_000_000,
-        "warmup": 10_000,
-        "epsilon_steps": 50_000,
-    },
+    "long": _FAST | {"capacity": 1_000_000, "warmup": 10_000, "epsilon_steps": 50_000},
     "vector": _VECTOR,
     "grid": _VECTOR
     | {
@@ -268,7 +263,7 @@ def recipe_for(asked: Config, spec: Spec, device: str) -> str:
     return "long" if steps >= _LONG_FROM[device] else "fast"
 
 
-def preset_for(name: str, spec: Spec, game: str | None) -> Settings:
+def preset_for(name: str, spec: Spec, game: str | None, asked: Config) -> Settings:
     """A preset's values, with the habits of this kind of environment beneath them."""
     habits: Settings = {"eval_epsilon": 0.001} if game else {}
     values = habits | PRESETS[name]
@@ -278,7 +273,18 @@ def preset_for(name: str, spec: Spec, game: str | None) -> Settings:
         values["shift_share"] = 0  # the actions may be cells, which a shift would not move
     if not spec.has_images:
         values |= {"network": "mlp", "shift_share": 0}
+    if _HISTOGRAM.items() <= values.items() and not _suits_histogram(asked, game):
+        values = {key: value for key, value in values.items() if key not in _HISTOGRAM}
     return values
+
+
+def _suits_histogram(asked: Config, game: str | None) -> bool:
+    """Its bins hold the returns of clipped rewards, and other parts expect plain Q-values."""
+    given = asked.given()
+    if "distribution" in given:
+        return asked.distribution == "hl_gauss"
+    others = (asked.head, asked.target_rule, asked.munchausen, asked.scale_rewards, "loss" in given)
+    return bool(game) and asked.clip_rewards and not any(others)
 
 
 def fit_to_budget(values: Settings, steps: int | None) -> Settings:

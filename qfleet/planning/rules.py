@@ -14,6 +14,7 @@ PLACEMENT = (
 )
 _FLEET = ("envs_per_actor", "actors", "shards")
 _ATARI_ONLY = ("protocol", "frame_skip", "noop_max", "clip_rewards", "life_loss_terminal")
+_BINNED = ("c51", "hl_gauss")  # their outputs are logits over fixed returns
 
 # Without a replay, each update learns from the one transition that has just happened.
 NO_REPLAY = {"warmup": 0} | dict.fromkeys(
@@ -37,7 +38,7 @@ class _Need(NamedTuple):
 def _suits_munchausen(config: Config) -> bool:
     """It adds to the head's outputs, so those must be returns."""
     own = any(map(is_own, (config.head, config.target_rule, config.loss)))
-    return config.distribution != "c51" and not own
+    return config.distribution not in _BINNED and not own
 
 
 _KIND_OF_HEAD = ("distribution", "head")
@@ -49,14 +50,14 @@ _NEEDS = (
     _Need(
         ("atoms",),
         _KIND_OF_HEAD,
-        lambda c: c.distribution in ("c51", "quantile") or is_own(c.head),
-        "distribution is c51 or quantile",
+        lambda c: c.distribution in (*_BINNED, "quantile") or is_own(c.head),
+        "distribution is c51, hl_gauss or quantile",
     ),
     _Need(
         ("v_min", "v_max"),
         _KIND_OF_HEAD,
-        lambda c: c.distribution == "c51" or is_own(c.head),
-        "distribution is c51",
+        lambda c: c.distribution in _BINNED or is_own(c.head),
+        "distribution is c51 or hl_gauss",
     ),
     _Need(
         ("iqn_samples",),
@@ -74,7 +75,8 @@ _NEEDS = (
         ("munchausen",),
         _DECIDE_MUNCHAUSEN,
         _suits_munchausen,
-        "the head, the target rule and the loss are built-in ones, and distribution is not c51",
+        "the head, the target rule and the loss are built-in ones, "
+        "and distribution is not c51 or hl_gauss",
     ),
     _Need(
         ("munchausen_temperature",),
@@ -93,8 +95,8 @@ _NEEDS = (
     _Need(
         ("advantage_learning",),
         ("distribution",),
-        lambda c: c.distribution == "off",
-        "distribution is off",
+        lambda c: c.distribution in ("off", "hl_gauss"),
+        "distribution is off or hl_gauss",
     ),
     _Need(
         ("distribution", "advantage_learning"),
@@ -167,8 +169,8 @@ _NEEDS = (
     _Need(
         ("scale_rewards",),
         _KIND_OF_HEAD,
-        lambda c: c.distribution != "c51" and not is_own(c.head),
-        "the head is a built-in one other than c51",
+        lambda c: c.distribution not in _BINNED and not is_own(c.head),
+        "the head is a built-in one other than c51 and hl_gauss",
     ),
     _Need(("anchor",), ("from_run",), lambda c: bool(c.from_run), "from_run is set"),
     _Need(("anchor_updates",), ("anchor",), lambda c: c.anchor > 0, "anchor is above 0"),

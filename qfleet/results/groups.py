@@ -30,7 +30,9 @@ def group_by_method(runs: Sequence[History]) -> list[Group]:
     return [group for family in families for group in _groups(family, _swept(family))]
 
 
-def split[Item, Key: Hashable](items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+def split[Item, Key: Hashable](
+    items: Iterable[Item], key: Callable[[Item], Key]
+) -> dict[Key, list[Item]]:
     parts: dict[Key, list[Item]] = {}
     for item in items:
         parts.setdefault(key(item), []).append(item)

@@ -132,6 +132,44 @@ class CategoricalHead(Head):
         return losses, losses.detach().abs()
 
 
+class GaussianHistogramHead(Head):
+    """HL-Gauss (Farebrother et al. 2024): the mean return, learned as a class among bins.
+
+    The bins widen with the root of the return, so one set serves sparse rewards and dense ones.
+    """
+
+    capturable = True
+    edges: Tensor
+    support: Tensor
+
+    def __init__(self, config: Config, features: int, actions: int) -> None:
+        super().__init__(config, features, actions, config.atoms)
+        self._knee = max(-config.v_min, config.v_max) / 1000  # below it the bins are even
+        low, high = self._squashed(torch.tensor([config.v_min, config.v_max])).tolist()
+        edges, width = torch.linspace(low, high, config.atoms + 1), (high - low) / config.atoms
+        middles, self._sigma = edges[:-1] + width / 2, 0.75 * width
+        # The blur's variance would raise a mean of squares, and each bootstrap would add it again.
+        sizes = (middles.abs() + 1) ** 2 - 1 - (self._sigma**2 + width**2 / 12)
+        self.register_buffer("edges", edges, persistent=False)
+        self.register_buffer("support", self._knee * middles.sign() * sizes, persistent=False)
+        # Even odds would start every Q-value far above 0.
+        self.bias.detach().view(-1, config.atoms).copy_(-(0.7 * middles.abs()).clamp(max=8))
+
+    def _squashed(self, returns: Tensor) -> Tensor:
+        return returns.sign() * ((returns.abs() / self._knee + 1).sqrt() - 1)
+
+    def q_values(self, outputs: Tensor) -> Tensor:
+        return (outputs.softmax(-1) * self.support).sum(-1)  # a matrix product might be in bf16
+
+    def target(self, r_t: Tensor, discount_t: Tensor, out_t: Tensor) -> Tensor:
+        return td.q_target(r_t, discount_t, self.q_values(out_t))
+
+    def loss(self, out_tm1: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        wanted = td.gaussian_histogram(self._squashed(target), self.edges, self._sigma)
+        errors = target - self.q_values(out_tm1.detach())
+        return td.categorical_loss(out_tm1, wanted), errors.abs()
+
+
 class QuantileHead(ValueHead):
     """QR-DQN (Dabney et al. 2018): the returns at fixed levels of probability."""
 
@@ -183,6 +221,7 @@ class ImplicitQuantileHead(ValueHead):
 _HEADS = {
     "off": ScalarHead,
     "c51": CategoricalHead,
+    "hl_gauss": GaussianHistogramHead,
     "quantile": QuantileHead,
     "iqn": ImplicitQuantileHead,
 }

@@ -84,9 +84,12 @@ class AdvantageLearning(TargetRule):
     def bootstrap(self, x_t: Tensor | Inputs, online: QNetwork, target: QNetwork) -> Tensor:
         return self._rule.bootstrap(x_t, online, target)
 
-    def adjust(self, y: Tensor, out_tm1: Tensor, a_tm1: Tensor) -> Tensor:
-        gap = td.action_gap(out_tm1, a_tm1, 1.0 if self._unit is None else self._unit)
-        return y - self.ramp * self.config.advantage_learning * gap
+    def shaped_reward(
+        self, batch: td.Batch, x_tm1: Tensor | Inputs, out_tm1: Tensor, online: QNetwork
+    ) -> Tensor:
+        limit = 1.0 if self._unit is None else self._unit
+        gap = td.action_gap(online.head.q_values(out_tm1), batch.a_tm1, limit)
+        return batch.r_t - self.ramp * self.config.advantage_learning * gap
 
 
 def make_target_rule(config: Config, ramp: Tensor, unit: Tensor | None = None) -> TargetRule:

@@ -83,6 +83,12 @@ def categorical_loss(logits_tm1: Tensor, target: Tensor) -> Tensor:
     return (torch.xlogy(target, target) - target * logits_tm1.log_softmax(1)).sum(1)
 
 
+def gaussian_histogram(y: Tensor, edges: Tensor, sigma: float) -> Tensor:
+    """The mass of N(y, sigma) between `edges` [K + 1] (Imani and White 2018). [B] -> [B, K]."""
+    cdf = torch.erf((edges - y.clamp(edges[0], edges[-1])[:, None]) / (sigma * 2**0.5))
+    return cdf.diff(dim=1).clamp(min=0) / (cdf[:, -1:] - cdf[:, :1])
+
+
 def even_levels(count: int, device: torch.device) -> Tensor:
     """The middles of `count` equal slices of probability."""
     return (torch.arange(count, device=device) + 0.5) / count

@@ -144,16 +144,17 @@ class Config(BaseModel):
     """Give the state value and the advantages a last hidden layer each."""
     noise: Annotated[Real, Field(ge=0)] = 0.0
     """Above 0, dense layers and the head are noisy, starting from this sigma."""
-    distribution: Literal["off", "c51", "quantile", "iqn"] = "off"
-    """Learn a distribution of returns in place of their mean."""
+    distribution: Literal["off", "c51", "quantile", "iqn", "hl_gauss"] = "off"
+    """Learn a distribution of returns in place of their mean. `hl_gauss` learns the mean, but as
+    a class among bins."""
     head: Code | None = None
     """Your own head: a subclass of `qfleet.Head`, as `module:name`, `file.py:name` or the class."""
     atoms: Annotated[Count, Field(ge=2, le=1024)] = 51
-    """Atoms or quantiles of that distribution."""
+    """Atoms, quantiles or bins of that distribution."""
     v_min: Real = -10.0
-    """The lowest C51 atom."""
+    """The lowest return that C51 or HL-Gauss can hold."""
     v_max: Real = 10.0
-    """The highest C51 atom."""
+    """The highest such return."""
     iqn_samples: Annotated[Count, Field(le=256)] = 8
     """Quantile levels that IQN draws for each state in training. Evaluation uses 32 fixed ones."""
 
