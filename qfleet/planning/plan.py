@@ -120,7 +120,8 @@ def _beneath(
     asked: Config, name: str, spec: Spec, game: str | None, threshold: float | None
 ) -> dict[str, Any]:
     """The values for everything that the user left open."""
-    values: presets.Settings = presets.preset_for(name, spec, game, asked) | {"preset": name}
+    values: presets.Settings = presets.preset_for(name, spec, game) | {"preset": name}
+    values = presets.fit_head(values, asked, bool(game))
     if not asked.preset or asked.from_run:
         values = presets.fit_to_budget(values, asked.steps)
         if threshold is not None and asked.eval_share and asked.eval_episodes >= 10:

@@ -263,7 +263,7 @@ def recipe_for(asked: Config, spec: Spec, device: str) -> str:
     return "long" if steps >= _LONG_FROM[device] else "fast"
 
 
-def preset_for(name: str, spec: Spec, game: str | None, asked: Config) -> Settings:
+def preset_for(name: str, spec: Spec, game: str | None) -> Settings:
     """A preset's values, with the habits of this kind of environment beneath them."""
     habits: Settings = {"eval_epsilon": 0.001} if game else {}
     values = habits | PRESETS[name]
@@ -273,18 +273,19 @@ def preset_for(name: str, spec: Spec, game: str | None, asked: Config) -> Settin
         values["shift_share"] = 0  # the actions may be cells, which a shift would not move
     if not spec.has_images:
         values |= {"network": "mlp", "shift_share": 0}
-    if _HISTOGRAM.items() <= values.items() and not _suits_histogram(asked, game):
-        values = {key: value for key, value in values.items() if key not in _HISTOGRAM}
     return values
 
 
-def _suits_histogram(asked: Config, game: str | None) -> bool:
-    """Its bins hold the returns of clipped rewards, and other parts expect plain Q-values."""
+def fit_head(values: Settings, asked: Config, atari: bool) -> Settings:
+    """A preset's histogram is for clipped rewards, and gives way to what needs plain Q-values."""
     given = asked.given()
+    plain = (asked.head, asked.target_rule, asked.munchausen, asked.scale_rewards, "loss" in given)
+    suits = atari and asked.clip_rewards and not any(plain)
     if "distribution" in given:
-        return asked.distribution == "hl_gauss"
-    others = (asked.head, asked.target_rule, asked.munchausen, asked.scale_rewards, "loss" in given)
-    return bool(game) and asked.clip_rewards and not any(others)
+        suits = asked.distribution == "hl_gauss"
+    if suits or values.get("distribution") != "hl_gauss":
+        return values
+    return {key: value for key, value in values.items() if key not in _HISTOGRAM}
 
 
 def fit_to_budget(values: Settings, steps: int | None) -> Settings:
