@@ -89,6 +89,24 @@ def test_a_presets_advantage_learning_gives_way_to_an_own_part(part):
 
 
 @pytest.mark.parametrize(
+    ("settings", "head"),
+    [
+        ({}, ("hl_gauss", 100)),
+        ({"distribution": "hl_gauss"}, ("hl_gauss", 100)),
+        ({"distribution": "c51"}, ("c51", 10)),
+        ({"loss": "mse"}, ("off", 10)),
+        ({"clip_rewards": False}, ("off", 10)),
+        ({"scale_rewards": True}, ("off", 10)),
+        ({"munchausen": 0.9}, ("off", 10)),
+        ({"target_rule": OWN["target_rule"]}, ("off", 10)),
+    ],
+)
+def test_the_atari_recipes_histogram_gives_way_to_what_it_would_not_suit(settings, head):
+    config = plan_for("pong", preset="fast", **settings).config
+    assert (config.distribution, config.v_max) == head
+
+
+@pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"head": torch.nn.Linear}, "head must be a subclass of qfleet.Head"),

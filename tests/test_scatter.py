@@ -12,6 +12,8 @@ from torch import nn
 from probes import decode, plan_for, segment_of_play
 from qfleet_core.agent.layers import SparseLinear
 from qfleet_core.agent.network import QNetwork
+from qfleet_core.agent.torsos import TORSOS
+from qfleet_core.kernels.pooled_convolution import pooled_convolution
 from qfleet_core.kernels.scatter import scatter
 from qfleet_core.kernels.sparse_layout import convolution_layout
 
@@ -46,6 +48,26 @@ def test_a_convolution_equals_torchs(kernel, stride, padding, rectify):
         assert_same(ours, dense.permute(0, 2, 3, 1).flatten(1), x, conv.weight)
 
 
+@pytest.mark.parametrize(("channels", "width", "padding"), [(3, 16, 0), (32, 64, 1)])
+def test_a_pooled_convolution_equals_torchs(channels, width, padding):
+    torch.manual_seed(0)
+    conv = nn.Conv2d(channels, width, 3, padding=padding, bias=False)
+    for density, sides in ((0, (4, 4)), (0.05, (13, 8)), (0.5, (6, 11)), (1, (9, 9))):
+        x = mostly_zero((5, channels, *sides), density)
+        dense = nn.functional.max_pool2d(conv(x), 2).relu()
+        ours = pooled_convolution(x * (x != 0), conv.weight, padding)
+        assert_same(ours, dense, x, conv.weight)
+    with pytest.raises(ValueError, match="does not fit"):
+        pooled_convolution(x[:, 1:], conv.weight, padding)
+
+
+@pytest.mark.parametrize(
+    ("shape", "features"), [((4, 42, 42), (5, 5)), ((4, 12, 30), (5, 14)), ((65, 10, 10), (4, 4))]
+)
+def test_the_pooled_torso_fits_any_image(shape, features):
+    assert TORSOS["sparse_pool"].build(shape)(torch.rand(2, *shape)).shape == (2, *features, 64)
+
+
 def test_a_dense_layer_equals_torchs():
     torch.manual_seed(0)
     layer, x = SparseLinear(1001, 100), mostly_zero((7, 1001), 0.3)
@@ -57,8 +79,10 @@ def test_a_dense_layer_equals_torchs():
         layer(x[:, 1:])
 
 
-def test_the_whole_network_equals_its_dense_form_on_real_frames():
-    plan = plan_for("seaquest", preset="fast")
+@pytest.mark.parametrize("torso", ["sparse", "sparse_pool"])
+def test_the_whole_network_equals_its_dense_form_on_real_frames(torso):
+    torch.manual_seed(0)
+    plan = plan_for("seaquest", preset="fast", network=torso)
     frames = torch.from_numpy(decode(segment_of_play(plan, 200), plan.spec)[0, ::8].copy())
     network = QNetwork(plan.config, plan.spec)
     network.input.fit(frames)

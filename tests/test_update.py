@@ -11,6 +11,7 @@ from own_envs import Guarded
 from probes import plan_for
 from qfleet import td
 from qfleet_core.agent.convolutions import regroup
+from qfleet_core.agent.heads import make_head
 from qfleet_core.agent.input_layer import InputLayer
 from qfleet_core.agent.layers import NoisyLinear
 from qfleet_core.agent.packed import Inputs
@@ -200,6 +201,45 @@ def test_a_learner_takes_the_ramp_up_where_it_stands(updates, error):
     assert losses_of(dqn, batch())[1].item() == pytest.approx(3.2)
 
 
+def histogram_head():
+    return make_head(Config(env="", distribution="hl_gauss", v_min=-20, v_max=100), 1, 2)
+
+
+def logits_for(head, returns):
+    """Those at which the head's loss is least."""
+    logits = torch.zeros(len(returns), head.atoms, requires_grad=True)
+    (slope,) = torch.autograd.grad(head.loss(logits, returns)[0].sum(), logits)
+    return (1 / head.atoms - slope).clamp(min=1e-30).log()
+
+
+def test_hl_gauss_reads_back_the_return_that_it_has_learned():
+    """Within a hundredth, because a bootstrap would add a bias up."""
+    head, returns = histogram_head(), torch.tensor([-9, -1, -0.3, 0, 0.3, 1, 7.7, 60])
+    logits = logits_for(head, returns)
+    torch.testing.assert_close(head.q_values(logits), returns, atol=0.01, rtol=0)
+    losses, priorities = head.loss(logits, returns + 0.5)
+    assert losses.min() > 0
+    assert priorities.tolist() == pytest.approx([0.5] * 8, abs=0.01)
+
+
+def test_hl_gauss_starts_near_zero_and_holds_any_return_at_its_ends():
+    head = histogram_head()
+    assert head.q_values(head(torch.zeros(1, 1))).abs().max() < 0.2
+    low, high = head.q_values(logits_for(head, torch.tensor([-1e9, 1e9]))).tolist()
+    assert (low, high) == pytest.approx((-20, 100), abs=2)
+
+
+def test_advantage_learning_lowers_an_hl_gauss_target_by_the_gap_between_means():
+    head = histogram_head()
+    online, target = (
+        logits_for(head, torch.tensor(values)).view(2, 2, -1).tolist()
+        for values in ([2.5, 2, 70, 50], [-9, -8, 4, 10.0])
+    )
+    settings = {"distribution": "hl_gauss", "v_min": -20, "v_max": 100, "advantage_learning": 0.8}
+    _, priorities = losses_of(tabular(online, target, **settings), batch())
+    assert priorities.item() == pytest.approx(1 + 10 / 2 - 0.8 * 0.5 - 2, abs=0.02)
+
+
 def test_polyak_averaging():
     dqn = tabular(ONLINE, TARGET, target="polyak", tau=0.1)
     dqn.update(batch())
@@ -246,6 +286,23 @@ def test_adam_equals_torchs():
     assert descend(*ours, gradients) == pytest.approx(
         descend(reference, theirs, gradients), rel=1e-5
     )
+
+
+@pytest.mark.parametrize("outputs", [3, 12])
+def test_muon_moves_a_convolution_about_as_far_along_a_faint_direction_as_along_a_strong_one(
+    outputs,
+):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Conv2d(2, outputs, 2)).to(memory_format=torch.channels_last)
+    weight, bias = (nn.init.zeros_(p) for p in network.parameters())
+    left, _, right = torch.linalg.svd(torch.randn(outputs, 8), full_matrices=False)
+    weight.grad = (left * torch.logspace(0, -2, len(right)) @ right).view(weight.shape)
+    bias.grad = torch.full_like(bias, 7)
+    make_optimizer(Config(env="", optimizer="muon", lr=0.1), network).step()
+    moved = -left.T @ weight.detach().flatten(1) @ right.T / (0.1 * 0.2 * max(outputs, 8) ** 0.5)
+    torch.testing.assert_close(moved, moved.diag().diag(), atol=1e-3, rtol=0)
+    assert moved.diag().tolist() == pytest.approx([0.95] * len(right), abs=0.3)
+    assert bias.tolist() == pytest.approx([-0.1] * outputs)  # Adam's first step
 
 
 def test_only_long_gradients_are_clipped():
@@ -303,3 +360,13 @@ def test_a_shift_moves_all_frames_of_an_image_alike_by_each_of_nine_offsets(layo
     assert x[:, 0].sum((1, 2)).tolist() == [1] * 200
     places = {tuple(place) for place in x[:, 0].nonzero()[:, 1:].tolist()}
     assert places == {(row, column) for row in (1, 2, 3) for column in (2, 3, 4)}
+
+
+def test_a_wider_shift_reaches_as_far_as_it_says():
+    torch.manual_seed(0)
+    x = torch.zeros(2000, 1, 7, 9)
+    x[:, :, 3, 4] = 1
+    shift_(x, torch.tensor(1.0), reach=2)
+    counts = x.sum((0, 1))
+    assert counts[1:6, 2:7].sum() == 2000
+    assert 0 < counts[1, 2] < counts[2, 3] < counts[3, 4]

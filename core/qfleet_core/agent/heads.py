@@ -148,10 +148,11 @@ class GaussianHistogramHead(Head):
         low, high = self._squashed(torch.tensor([config.v_min, config.v_max])).tolist()
         edges, width = torch.linspace(low, high, config.atoms + 1), (high - low) / config.atoms
         middles, self._sigma = edges[:-1] + width / 2, 0.75 * width
-        # The blur's variance would raise a mean of squares, and each bootstrap would add it again.
-        sizes = (middles.abs() + 1) ** 2 - 1 - (self._sigma**2 + width**2 / 12)
+        returns = self._knee * middles * (middles.abs() + 2)
+        # Bins' values at which the blur cancels. Each bootstrap would add a bias again.
+        support = torch.linalg.solve(td.gaussian_histogram(middles, edges, self._sigma), returns)
         self.register_buffer("edges", edges, persistent=False)
-        self.register_buffer("support", self._knee * middles.sign() * sizes, persistent=False)
+        self.register_buffer("support", support, persistent=False)
         # Even odds would start every Q-value far above 0.
         self.bias.detach().view(-1, config.atoms).copy_(-(0.7 * middles.abs()).clamp(max=8))
 
