@@ -294,7 +294,7 @@ def _export(options: argparse.Namespace) -> None:
     print(f"Wrote {options.out}")
 
 
-def _policy(options: argparse.Namespace) -> "Policy":
+def _policy(options: argparse.Namespace) -> Policy:
     from qfleet.policy import load_policy
 
     choices = {key: getattr(options, key) for key in ("checkpoint", "env", "network", "head")}

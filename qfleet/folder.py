@@ -56,7 +56,7 @@ class Folder:
         try:
             with (self.path / "lock").open("rb") as lock:
                 return not self._try_lock(lock, exclusive=False)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return False
 
     def _try_lock(self, file: IO[bytes], exclusive: bool) -> bool:
@@ -118,7 +118,7 @@ class Folder:
     def _read(self, name: str) -> dict[str, Any]:
         try:
             return dict(json.loads((self.path / name).read_bytes()))
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             self.require_no_other_kind()
             raise QfleetError(f"{self.path} holds no {self.KIND}: it has no {name}.") from None
         except (OSError, ValueError, TypeError) as error:

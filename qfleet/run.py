@@ -28,12 +28,12 @@ class Run(Folder):
 
     KIND = "run"
 
-    def spec(self) -> "Spec":
+    def spec(self) -> Spec:
         from qfleet_core.data.spec import Spec
 
         return Spec.from_json(self.about()["spec"])
 
-    def ratio_origin(self) -> "RatioOrigin":
+    def ratio_origin(self) -> RatioOrigin:
         from qfleet_core.roles import RatioOrigin
 
         return RatioOrigin(**self.about().get("ratio_origin", {}))

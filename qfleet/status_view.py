@@ -69,7 +69,7 @@ def _waiting(status: dict[str, Any]) -> str | None:
     return f"for {waiting['what']}, since {clock(waiting['since'])} ({so_far} so far)"
 
 
-def digest(status: dict[str, Any], config: "Config") -> str:
+def digest(status: dict[str, Any], config: Config) -> str:
     """The whole run in a few sentences."""
     s = status
     spent = [s[key] / limit for key in ("steps", "episodes") if (limit := getattr(config, key))]

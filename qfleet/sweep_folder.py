@@ -21,7 +21,7 @@ class Sweep(Folder):
         return (self.path / "sweep.json").is_file()
 
     @staticmethod
-    def around(run: Path) -> "Sweep | None":
+    def around(run: Path) -> Sweep | None:
         sweep = Sweep(run.resolve().parent)
         return sweep if sweep.exists() else None
 

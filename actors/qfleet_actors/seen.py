@@ -23,7 +23,7 @@ class Seen:
         self.terminated |= terminal
         self.truncated |= not terminal
 
-    def include(self, other: "Seen") -> None:
+    def include(self, other: Seen) -> None:
         for reward in (other.lowest_reward, other.highest_reward):
             if reward is not None:
                 self.reward(reward)

@@ -28,7 +28,7 @@ class Checkpoint:
     facts: dict[str, Any]  # at least `updates`
 
     @staticmethod
-    def of(weights: Weights) -> "Checkpoint":
+    def of(weights: Weights) -> Checkpoint:
         """Enough to play from, but not to train on."""
         arrays = {_ONLINE + name: array for name, array in weights.arrays.items()}
         return Checkpoint(arrays, {"updates": weights.version})
@@ -43,7 +43,7 @@ class Checkpoint:
         }
         return Weights(self.updates, online)
 
-    def noting(self, **facts: Any) -> "Checkpoint":
+    def noting(self, **facts: Any) -> Checkpoint:
         return Checkpoint(self.arrays, facts | self.facts)
 
     def write(self, path: Path) -> None:
@@ -53,7 +53,7 @@ class Checkpoint:
         write_atomically(path, safetensors.numpy.save(arrays, header))
 
     @staticmethod
-    def read(path: Path) -> "Checkpoint":
+    def read(path: Path) -> Checkpoint:
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 header, names = file.metadata(), file.keys()

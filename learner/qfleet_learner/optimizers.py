@@ -74,9 +74,9 @@ class Adam(SGD):
 
     def _descend(self, lr: float | Tensor, *columns: list[Tensor]) -> None:
         """The columns are the parameters, their gradients and the slots."""
-        *tensors, steps = columns
+        parameters, gradients, mean, square, steps = columns
         adam(
-            *(*tensors, [], steps),
+            *(parameters, gradients, mean, square, [], steps),
             fused=True,
             lr=lr,
             beta1=_MOMENTUM,

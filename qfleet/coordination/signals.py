@@ -15,7 +15,7 @@ class Interrupts:
     def __call__(self) -> bool:
         return bool(self._received)
 
-    def __enter__(self) -> "Interrupts":
+    def __enter__(self) -> Interrupts:
         self._previous = {number: signal.getsignal(number) for number in _SIGNALS}
         self.listen()
         return self

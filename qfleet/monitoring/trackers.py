@@ -41,7 +41,7 @@ class Trackers:
         self._say = say
         self._senders: dict[str, subprocess.Popen[bytes]] = {}
 
-    def __enter__(self) -> "Trackers":
+    def __enter__(self) -> Trackers:
         self._senders = {name: self._start(name) for name in dict.fromkeys(self._names)}
         return self
 

@@ -80,7 +80,7 @@ def _points(lines: list[tuple[int, bytes]]) -> Iterator[Point]:
         try:
             record = json.loads(line)
             point = Point(number, record["steps"], record["wall_seconds"], _values(record))
-        except (ValueError, KeyError, TypeError):  # a damaged line must not hold up the rest
+        except ValueError, KeyError, TypeError:  # a damaged line must not hold up the rest
             continue
         if point.values:
             yield point

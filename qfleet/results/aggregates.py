@@ -30,7 +30,7 @@ class Aggregate:
     def runs(self) -> int | None:
         return None if self.published else sum(map(len, self.games.values()))
 
-    def differs_from(self, other: "Aggregate") -> bool:
+    def differs_from(self, other: Aggregate) -> bool:
         if self.resampled_iqm is None or other.resampled_iqm is None:
             return False
         low, high = stats.percentile_interval(self.resampled_iqm - other.resampled_iqm)

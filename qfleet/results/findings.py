@@ -19,7 +19,7 @@ class Findings:
     notes: list[Note]
 
     @classmethod
-    def of(cls, folders: Sequence[Run]) -> "Findings":
+    def of(cls, folders: Sequence[Run]) -> Findings:
         runs, left_out = read_histories(folders)
         groups = group_by_method(runs)
         labels = list(dict.fromkeys(group.label for group in groups))

@@ -172,5 +172,5 @@ def _column(records: list[dict[str, Any]], key: str) -> np.ndarray:
     values = [record.get(key) for record in records]
     try:
         return np.array(values, float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return np.array([value if is_number(value) else None for value in values], float)

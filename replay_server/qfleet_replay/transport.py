@@ -52,7 +52,7 @@ class _Queue:
 class LocalPort(_Queue):
     """It is its own address."""
 
-    def send(self, client: tuple["LocalLinks", int], message: Message) -> None:
+    def send(self, client: tuple[LocalLinks, int], message: Message) -> None:
         links, shard = client
         links.inbox.append((shard, message))
 

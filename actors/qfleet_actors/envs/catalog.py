@@ -105,7 +105,7 @@ def make_env(config: Config, spec: Spec, seed: int, index: int = 0) -> Env:
     return GymEnv(make_gymnasium_env(config, index), spec, seed)
 
 
-def make_atari(game: Game, config: Config, seed: int) -> "Atari":
+def make_atari(game: Game, config: Config, seed: int) -> Atari:
     from qfleet_actors.envs.atari import Atari  # Numba is slow to import
 
     if game.ram:

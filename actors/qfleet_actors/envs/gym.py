@@ -96,7 +96,7 @@ def old_api(sign: str) -> QfleetError:
 def _reward(reward: Any) -> float:
     try:
         score = float(reward if isinstance(reward, _NUMBERS) else np.asarray(reward).item())
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         score = math.nan
     if not math.isfinite(score):
         raise QfleetError(

@@ -85,7 +85,7 @@ def entry_at(path: Path, observation: Any) -> Any:
     try:
         for key in path:
             observation = observation[key]
-    except (LookupError, TypeError):
+    except LookupError, TypeError:
         raise QfleetError(f"{name_of(path)} is in the space, but is missing.") from None
     return observation
 

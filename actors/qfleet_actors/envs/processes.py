@@ -87,7 +87,7 @@ class EnvProcesses:
     def _await_environment(self, i: int) -> Result:
         try:
             answer = self._pipes[i].recv()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             raise EnvFailed("The environment's process died.") from None
         if isinstance(answer, Exception):
             raise answer
@@ -155,7 +155,7 @@ def _next_request(pipe: Connection) -> int | None:
     """-1 when the role has gone."""
     try:
         request: int | None = pipe.recv()
-    except (EOFError, ConnectionError):
+    except EOFError, ConnectionError:
         return -1
     return request
 

@@ -189,5 +189,5 @@ def _works_elsewhere(
         with contextlib.closing(EnvProcesses(config, spec, {int(bool(disturbs)): 1})) as other:
             reset()
             return not (disturbs and disturbs(functools.cache(reset)))  # a reset may be slow
-    except (EnvFailed, OSError, QfleetError):  # the last, if its code cannot be sent there
+    except EnvFailed, OSError, QfleetError:  # the last, if its code cannot be sent there
         return False

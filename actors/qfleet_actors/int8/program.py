@@ -1,5 +1,7 @@
 """A network with its present weights, compiled for batches of one size."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,7 @@ class Program:
         trace = Trace(lambda: network.q_values(x), inputs)
         self.q_values = trace.output
         lowering = Lowering(trace, calibration)
+        self._feed: Callable[[Tensor], object]
         if isinstance(layer, InputLayer) and layer.reads_bytes and layer.scale.numel() == 1:
             pixels = PixelInput(layer)
             image = lowering.take_bytes(inputs[0], pixels.levels)

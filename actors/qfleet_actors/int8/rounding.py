@@ -22,7 +22,7 @@ class Levels(NamedTuple):
     zero: np.uint8
 
     @staticmethod
-    def covering(low: float, high: float) -> "Levels":
+    def covering(low: float, high: float) -> Levels:
         """0 is always a level, so padding and a subtracted background are exact."""
         low, high = min(low, 0), max(high, _TINY)
         step = (high - low) / (253 if low else 255)  # rounding the zero takes room

@@ -31,7 +31,7 @@ class Kernel:
     reads: set[int]
     writes: set[int]
     span: tuple[float, float]  # of its result, before a later kernel changes that in place
-    readers: list["Kernel"] = field(default_factory=list)
+    readers: list[Kernel] = field(default_factory=list)
     feeds_a_product: bool = False
 
     @property

@@ -33,7 +33,7 @@ class Convolutions(nn.Module):
             kernels, strides, pads, sides = zip(*fitted, strict=True)
             self.convs.append(nn.Conv2d(channels, outputs, kernels, strides, pads, bias=bias))
             channels = outputs
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
@@ -87,7 +87,7 @@ class PooledConvolutions(nn.Module):
             self.convs.append(conv)
             self._pools.append(pools)
             side = (side + 2 * padding - 2) // (2 if pools else 1)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)

@@ -25,7 +25,7 @@ class Impala(nn.Module):
             self.layers.extend(Residual(outputs, spectral_norm) for _ in range(2))
             channels = outputs
         self.layers.extend([_halving(sides)[0], nn.ReLU()])
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.layers(x.contiguous(memory_format=torch.channels_last))

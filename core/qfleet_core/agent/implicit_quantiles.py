@@ -16,7 +16,7 @@ class AtLevels(NamedTuple):
     features: Tensor  # [batch, levels, features]
     levels: Tensor  # [batch or 1, levels], in fp32
 
-    def float(self) -> "AtLevels":
+    def float(self) -> AtLevels:
         return AtLevels(self.features.float(), self.levels)
 
 

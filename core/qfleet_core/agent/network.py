@@ -64,7 +64,7 @@ class QNetwork(nn.Module):
         with torch.autocast(device, enabled=False):
             return self.head(features.float())
 
-    def set_noise(self, on: bool) -> "QNetwork":
+    def set_noise(self, on: bool) -> QNetwork:
         """Off, nothing is drawn: layers are not noisy, and quantile levels are fixed."""
         for layer in self.modules():
             if isinstance(layer, ImplicitQuantiles):

@@ -30,7 +30,7 @@ class Torso:
         """How many pixels, down and across, the input layer averages."""
         return 1, 1
 
-    def build(self, shape: Shape) -> "nn.Module":
+    def build(self, shape: Shape) -> nn.Module:
         from torch import nn
 
         return nn.Identity()
@@ -51,7 +51,7 @@ class ConvTorso(ImageTorso):
     layers: tuple[tuple[int, int, int], ...]  # channels, kernel, stride
     smallest_map: int = 7
 
-    def build(self, shape: Shape) -> "nn.Module":
+    def build(self, shape: Shape) -> nn.Module:
         from qfleet_core.agent.convolutions import Convolutions
 
         return Convolutions(shape, self.layers, self.smallest_map)
@@ -65,7 +65,7 @@ class _Sparse(Torso):
 
 
 class SparseTorso(_Sparse, ConvTorso):
-    def build(self, shape: Shape) -> "nn.Module":
+    def build(self, shape: Shape) -> nn.Module:
         from qfleet_core.agent.convolutions import SparseConvolutions
 
         return SparseConvolutions(shape, self.layers, self.smallest_map)
@@ -75,7 +75,7 @@ class SparseTorso(_Sparse, ConvTorso):
 class PooledTorso(_Sparse, ImageTorso):
     widths: tuple[int, ...]
 
-    def build(self, shape: Shape) -> "nn.Module":
+    def build(self, shape: Shape) -> nn.Module:
         from qfleet_core.agent.convolutions import PooledConvolutions
 
         return PooledConvolutions(shape, self.widths)
@@ -86,7 +86,7 @@ class ImpalaTorso(ImageTorso):
     width: int = 1
     spectral_norm: bool = False
 
-    def build(self, shape: Shape) -> "nn.Module":
+    def build(self, shape: Shape) -> nn.Module:
         from qfleet_core.agent.impala import Impala
 
         return Impala(shape, self.width, self.spectral_norm)
@@ -99,7 +99,7 @@ class UserTorso(Torso):
         self._code = code
         self.capturable = is_capturable(code)
 
-    def build(self, shape: Shape) -> "nn.Module":
+    def build(self, shape: Shape) -> nn.Module:
         from qfleet_core.agent.user_torso import user_torso
 
         return user_torso(self._code, shape)

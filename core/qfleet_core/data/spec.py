@@ -102,7 +102,7 @@ class Spec(Part):
         return self.factors.table() if self.factors else self.first_action + np.arange(self.actions)
 
     @staticmethod
-    def from_json(saved: dict[str, Any]) -> "Spec":
+    def from_json(saved: dict[str, Any]) -> Spec:
         fields = _tuples(saved)
         packed = tuple(Part(**part) for part in fields.get("packed", ()))
         factors = fields.get("factors") and Factors(**fields["factors"])

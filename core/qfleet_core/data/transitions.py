@@ -50,7 +50,7 @@ class Transitions:
         return len(self.rows)
 
     @staticmethod
-    def join(parts: Sequence[tuple[np.ndarray, Any]]) -> "Transitions":
+    def join(parts: Sequence[tuple[np.ndarray, Any]]) -> Transitions:
         """From pairs of rows and the frame bytes that they point into."""
         rows = np.concatenate([rows for rows, _ in parts], dtype=ROW)
         starts = np.cumsum([0] + [len(frames) for _, frames in parts[:-1]], dtype=np.uint32)
@@ -59,7 +59,7 @@ class Transitions:
         rows["stop"] += shift
         return Transitions(rows, b"".join([*(frames for _, frames in parts), END]))
 
-    def part(self, which: slice) -> "Transitions":
+    def part(self, which: slice) -> Transitions:
         """Some of the rows, with only the stretch of frames that they need."""
         rows = self.rows[which].copy()
         start, stop = rows["start"].min(), rows["stop"].max()

@@ -25,7 +25,7 @@ class SparseLayout(NamedTuple):
 def convolution_layout(shape: tuple[int, ...], conv: Any, rectify: bool) -> SparseLayout:
     """For inputs [H, W, C] and a Conv2d's weights as [kernel rows, kernel columns, C, width]."""
     kernel, width = conv.kernel_size, conv.out_channels
-    axes = map(_axis_links, shape[:2], kernel, conv.stride, conv.padding)
+    axes = map(_axis_links, shape[:2], kernel, conv.stride, conv.padding, strict=True)
     (rows, height), (columns, across) = axes
     rows, columns = rows[:, None, :, None], columns[None, :, None, :]
     links = rows * (kernel[1], across) + columns

@@ -285,7 +285,7 @@ class Config(BaseModel):
         except ValidationError as error:
             raise QfleetError(_explain(error, settings)) from None
 
-    def replace(self, **settings: Any) -> "Config":
+    def replace(self, **settings: Any) -> Config:
         return Config(**self.given() | settings)
 
     def given(self) -> dict[str, Any]:

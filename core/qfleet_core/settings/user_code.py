@@ -31,7 +31,7 @@ class UserCode:
     folders: dict[str, str]  # the variables that a private Ray has changed
 
     @staticmethod
-    def pack(config: Config, only: Collection[str] = tuple(Config.model_fields)) -> "UserCode":
+    def pack(config: Config, only: Collection[str] = tuple(Config.model_fields)) -> UserCode:
         try:
             settings = cloudpickle.dumps({k: v for k, v in config.given().items() if k in only})
         except Exception as error:
