@@ -207,7 +207,11 @@ def test_in_a_users_own_ray_session(tmp_path):
             slow["env_processes"] = False
             assert qfleet.train(Slow, out="b", **slow, **quiet).status()["state"] == "stopped"
             assert ray.is_initialized()
-            qfleet.train(Faulty, env_args={"after": 30}, segment_steps=64, out="c", **quiet)
+
+            def faulty(driver=os.getpid()):  # it passes the trial, and fails an actor's first step
+                return Faulty(after=30 if os.getpid() == driver else 0)
+
+            qfleet.train(faulty, env_processes=False, out="c", **quiet)
     """
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(script)],
