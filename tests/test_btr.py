@@ -185,7 +185,7 @@ def test_btrs_epsilon_decays_and_is_off_for_the_second_half():
         ({"munchausen": 0.9, "head": ScalarHead}, "munchausen .* are built-in ones"),
         ({"munchausen": 0.9, "advantage_learning": 0.5}, "unless munchausen is 0"),
         ({"munchausen_temperature": 1}, "unless munchausen is above 0"),
-        ({"distribution": "iqn", "atoms": 8}, "unless distribution is c51 or quantile"),
+        ({"distribution": "iqn", "atoms": 8}, "unless distribution is c51, hl_gauss or quantile"),
         ({"iqn_samples": 4}, "unless distribution is iqn"),
         ({"dueling_streams": True, "dueling": False}, "unless dueling is on"),
     ],
