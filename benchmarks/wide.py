@@ -36,7 +36,7 @@ def own_torso(shape: tuple[int, ...]) -> torch.nn.Module:
 CASES: dict[str, tuple[Any, dict[str, Any]]] = {
     **{
         name: ("qbert", {"preset": name})
-        for name in ("fast", "long", "dqn2013", "nature", "apex", "rainbow")
+        for name in ("fast", "dqn2013", "nature", "apex", "rainbow")
     },
     "own_network": ("qbert", {"network": own_torso, "hidden": 128}),
     "colour_screens": (colour_screens, {}),

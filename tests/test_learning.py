@@ -63,7 +63,6 @@ def test_q_values_match_value_iteration(train):
 SHORT = {"warmup": 300, "capacity": 4000, "batch_size": 32, "samples_per_insert": 8, "lr": 1e-3}
 SHORTENED = {
     "fast": {"epsilon_steps": 1500, "n_step": 1, "distribution": "hl_gauss"},
-    "long": {"epsilon_steps": 1500, "n_step": 1},
     "dqn2013": {"epsilon_steps": 1500},
     "nature": {"epsilon_steps": 1500, "target_every": 50, "hidden": 64},
     "apex": {"target_every": 50, "hidden": 64},
