@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from qfleet_core.kernels.compiling import Kernel, compiled_for, inlined
 from qfleet_core.kernels.simd import above, active_lanes, load, maximum, store
-from qfleet_core.kernels.unaligned import clear_bytes, copy_bytes
+from qfleet_core.kernels.unaligned import copy_bytes
 
 _FEW_CHANNELS = 4  # these cost less to multiply than to tell apart
 _LANES = 32  # three such sums fill AVX2's registers
@@ -117,7 +117,7 @@ def _forward(channels: int, width: int, padding: int) -> Kernel:
                     to = ((image * rows + row) * columns + column) * width
                     for part in range(0, width, lanes):
                         store(out, to + part, pool(bits, at + part, line))
-                clear_bytes(sums, top, 4 * 2 * line)
+                sums[top : top + 2 * line] = 0
 
     return kernel
 
@@ -204,7 +204,7 @@ def _backward(channels: int, width: int, padding: int) -> Kernel:
                 copy_bytes(padded, margin + y * line, x, (image * height + y) * inner, 4 * inner)
             gather(d_weight, padded, line, lists)
             if d_x is not None:
-                clear_bytes(d_padded, 0, 4 * size)
+                d_padded[:] = 0
                 spread(weight, d_padded, line, lists)
                 for y in range(height):
                     to = (image * height + y) * inner

@@ -43,13 +43,3 @@ def copy_bytes(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any
         cgutils.raw_memcpy(builder, destination, origin, args[4], 1)
 
     return types.void(target, types.intp, source, types.intp, types.intp), emit
-
-
-@intrinsic
-def clear_bytes(_: Any, target: Any, at: Any, count: Any) -> Any:
-    """Numba clears a slice one item at a time."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        cgutils.memset(builder, address_in(context, builder, target, *args[:2]), args[2], 0)
-
-    return types.void(target, types.intp, types.intp), emit
