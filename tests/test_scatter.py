@@ -70,11 +70,11 @@ def test_the_pooled_torso_fits_any_image(shape, features):
 
 def test_a_dense_layer_equals_torchs():
     torch.manual_seed(0)
-    layer, x = SparseLinear(1001, 100), mostly_zero((7, 1001), 0.3)
+    layer, x = SparseLinear(1001, 192), mostly_zero((70, 1001), 0.3)
     assert_same(layer(x), nn.functional.linear(x, layer.weight, layer.bias), x, layer.weight)
     with torch.no_grad():
         x[2, 5] = x[3, 1000] = np.nan
-    assert layer(x).isnan().all(1).tolist() == [False, False, True, True, False, False, False]
+    assert layer(x).isnan().all(1).nonzero().tolist() == [[2], [3]]
     with pytest.raises(ValueError, match="does not fit"):
         layer(x[:, 1:])
 
@@ -109,7 +109,7 @@ for width in map(int, sys.argv[1:]):
 
 
 def test_kernels_that_different_processes_compiled_stay_apart(tmp_path):
-    for widths in (["16"], ["32"], ["16", "32"]):
+    for widths in (["64"], ["128"], ["64", "128"]):
         variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
         subprocess.run([sys.executable, "-c", CHECK_WIDTHS, *widths], env=variables, check=True)
-    assert len(list(tmp_path.rglob("scatter*.nbi"))) == 2  # so writers never share an index
+    assert len(list(tmp_path.rglob("sparse_product*.nbi"))) == 2  # so writers never share an index

@@ -11,6 +11,7 @@ from qfleet_core.data.spec import Spec
 from qfleet_core.settings.config import Config
 from qfleet_learner.anchor import Anchor
 from qfleet_learner.optimizers import make_optimizer
+from qfleet_learner.overlap import overlap
 from qfleet_learner.precision import arithmetic
 from qfleet_learner.shift import RandomShift
 from qfleet_learner.target_network import make_target
@@ -23,24 +24,28 @@ class TDLoss:
         self._anchor = anchor
         self._augment = RandomShift(config.shift_share, config.shift_pixels, ramp)
         self._rule = make_target_rule(config, ramp, unit)
+        self._start = overlap(config)
         self.capturable = is_capturable(self._rule)
 
     def __call__(
         self, batch: td.Batch, online: QNetwork, target: QNetwork
     ) -> tuple[Tensor, Tensor]:
         """Each transition's loss and priority. A user's own loss takes this one's place."""
-        x_tm1, x_t = self._augment(online.input(batch.s_tm1)), online.input(batch.s_t)
-        with torch.no_grad():
-            out_t = self._rule.bootstrap(x_t, online, target)
+        out_t = self._start(lambda: self._bootstrap(batch.s_t, online, target))
+        x_tm1 = self._augment(online.input(batch.s_tm1))
         out_tm1 = online.outputs(x_tm1)
         with torch.no_grad():
             r_t = self._rule.shaped_reward(batch, x_tm1, out_tm1, online)
-            y = online.head.target(r_t, batch.discount_t, out_t)
+            y = online.head.target(r_t, batch.discount_t, out_t())
             y = self._rule.adjust(y, out_tm1, batch.a_tm1)
         losses, priorities = online.head.loss(td.take(out_tm1, batch.a_tm1), y)
         if self._anchor:
             losses = losses + self._anchor.loss(x_tm1, out_tm1, online)
         return losses, priorities
+
+    @torch.no_grad()
+    def _bootstrap(self, s_t: Tensor, online: QNetwork, target: QNetwork) -> Tensor:
+        return self._rule.bootstrap(online.input(s_t), online, target)
 
 
 class DQN:

@@ -7,6 +7,7 @@ import numpy as np
 
 from qfleet.fleet.base import Kind, Launch
 from qfleet.planning import footprint, hardware
+from qfleet_core.agent.torsos import torso_of
 from qfleet_core.data.spec import Spec
 from qfleet_core.roles import Role, Timing, Weights, WeightSource, seed_globals, seeds
 from qfleet_core.settings.config import Config
@@ -60,8 +61,10 @@ def make_role_with_network(
 
 
 def torch_threads(config: Config, spec: Spec, kind: Kind) -> int:
-    on_cpu = (kind, config.device) == ("learner", "cpu")
-    return hardware.learner_threads(config, spec, hardware.cores()) if on_cpu else 1
+    if (kind, config.device) != ("learner", "cpu"):
+        return 1
+    threads = hardware.learner_threads(config, spec, hardware.cores())
+    return threads if torso_of(config).threaded else max(1, threads // 2)  # for each of two passes
 
 
 def _rng(config: Config, launch: Launch) -> np.random.Generator:

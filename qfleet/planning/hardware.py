@@ -70,8 +70,11 @@ def _python(script: str) -> subprocess.CompletedProcess[str]:
 
 
 def learner_threads(config: Config, spec: Spec, node_cores: int) -> int:
-    serial = not spec.has_images or (config.device == "cpu" and not torso_of(config).threaded)
-    return config.learner_threads or (1 if serial else min(8, max(1, node_cores // 2)))
+    if config.learner_threads or not spec.has_images:
+        return config.learner_threads or 1
+    if config.device == "cpu" and not torso_of(config).threaded:
+        return min(2, node_cores)  # one for each of an update's two forward passes
+    return min(8, max(1, node_cores // 2))
 
 
 def cores() -> int:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from qfleet_core.agent.implicit_quantiles import ImplicitQuantiles
-from qfleet_core.kernels.scatter import can_scatter, scatter
-from qfleet_core.kernels.sparse_layout import dense_layout
+from qfleet_core.kernels.scatter import can_scatter
+from qfleet_core.kernels.sparse_product import LANES, sparse_product
 from qfleet_core.settings.config import Config
 
 
@@ -31,7 +31,7 @@ def _stack(config: Config, widths: list[int], sparse_inputs: bool) -> nn.Sequent
         layer: nn.Linear
         if config.noise:
             layer = NoisyLinear(inputs, units, config.noise)
-        elif sparse_inputs and units <= SparseLinear.MAX_OUTPUTS:
+        elif sparse_inputs and units in SparseLinear.WIDTHS:
             layer = SparseLinear(inputs, units)
         else:
             layer = nn.Linear(inputs, units)
@@ -54,17 +54,16 @@ def initialise(layer: nn.Linear, std: float | None) -> None:
 class SparseLinear(nn.Linear):
     """For inputs that come from a ReLU and are mostly 0."""
 
-    MAX_OUTPUTS = 1024  # its kernel is unrolled over them
+    WIDTHS = range(LANES, 1024 + 1, LANES)  # its kernels are unrolled over them
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs)
-        self.weight = nn.Parameter(self.weight.detach().T.contiguous().T)  # as `scatter` reads
-        self._layout = dense_layout(inputs, outputs)
+        self.weight = nn.Parameter(self.weight.detach().T.contiguous().T)  # as the kernels read
 
     def forward(self, x: Tensor) -> Tensor:
         if not can_scatter(x):
             return super().forward(x)
-        return scatter(x, self.weight.T, self._layout) + self.bias
+        return sparse_product(x, self.weight.T) + self.bias
 
 
 class NoisyLinear(nn.Linear):

@@ -1,4 +1,4 @@
-"""Convolutions and matrix products on the CPU that visit only the inputs that are not 0."""
+"""Convolutions on the CPU that visit only the inputs that are not 0."""
 
 import functools
 from typing import Any
@@ -47,9 +47,9 @@ class _Scatter(torch.autograd.Function):
 
 
 def _run(layout: SparseLayout, *tensors: Tensor | None) -> None:
-    links, channels, width, _, rectify, span = layout
+    links, channels, width, _, rectify = layout
     kernel = _kernel(links.shape[1], channels, width, rectify)
-    kernel(links, span, *(t.detach().numpy() for t in tensors if t is not None))
+    kernel(links, *(t.detach().numpy() for t in tensors if t is not None))
 
 
 @functools.cache
@@ -59,7 +59,6 @@ def _kernel(count: int, channels: int, width: int, rectify: bool) -> Kernel:
     @compiled_for(count, channels, width, rectify)
     def kernel(
         links: np.ndarray,
-        span: int,
         x: np.ndarray,
         weights: np.ndarray,
         out: np.ndarray,  # backwards, its gradient
@@ -67,34 +66,33 @@ def _kernel(count: int, channels: int, width: int, rectify: bool) -> Kernel:
         d_x: Any = None,
     ) -> None:
         batch, inputs = x.shape
-        for first in range(0, inputs, span):
-            for row in range(np.uint64(batch)):
-                for start in range(first, min(first + span, inputs), MASK_LANES):
-                    if start + MASK_LANES <= inputs:
-                        values = load(x, np.int64(row) * inputs + start, MASK_LANES)
-                        active = active_lanes(values, rectify)
-                    else:  # the row's tail, where each input is tested below
-                        active = (1 << inputs - start) - 1
-                    while active:
-                        i = np.uint64(start + trailing_zeros(active))
-                        active &= active - 1
-                        value, slope = x[row, i], np.float32(0)
-                        if value == 0 or (rectify and value < 0):
+        for row in range(np.uint64(batch)):
+            for start in range(0, inputs, MASK_LANES):
+                if start + MASK_LANES <= inputs:
+                    values = load(x, np.int64(row) * inputs + start, MASK_LANES)
+                    active = active_lanes(values, rectify)
+                else:  # the row's tail, where each input is tested below
+                    active = (1 << inputs - start) - 1
+                while active:
+                    i = np.uint64(start + trailing_zeros(active))
+                    active &= active - 1
+                    value, slope = x[row, i], np.float32(0)
+                    if value == 0 or (rectify and value < 0):
+                        continue
+                    position, channel = i // np.uint64(channels), i % np.uint64(channels)
+                    for link in range(count):
+                        block, place = links[position, link, 0], links[position, link, 1]
+                        if place < 0:
                             continue
-                        position, channel = i // np.uint64(channels), i % np.uint64(channels)
-                        for link in range(count):
-                            block, place = links[position, link, 0], links[position, link, 1]
-                            if place < 0:
-                                continue
-                            at = np.int64(row) * out.shape[1] + place * width
-                            weight = (block * channels + np.int64(channel)) * width
-                            if d_weights is None:
-                                add_scaled(out, at, weights, weight, value, width)
-                            else:
-                                add_scaled(d_weights, weight, out, at, value, width)
-                            if d_x is not None:
-                                slope += total(load(weights, weight, width) * load(out, at, width))
+                        at = np.int64(row) * out.shape[1] + place * width
+                        weight = (block * channels + np.int64(channel)) * width
+                        if d_weights is None:
+                            add_scaled(out, at, weights, weight, value, width)
+                        else:
+                            add_scaled(d_weights, weight, out, at, value, width)
                         if d_x is not None:
-                            d_x[row, i] = slope
+                            slope += total(load(weights, weight, width) * load(out, at, width))
+                    if d_x is not None:
+                        d_x[row, i] = slope
 
     return kernel

@@ -1,4 +1,4 @@
-"""Convolutions and dense layers as one kind of table, which `scatter` runs.
+"""A convolution of any kernel and stride as a table, which `scatter` runs.
 
 An input is [positions, channels] and an output [places, width]. Each position has links. A link
 adds the position's channels, times one [channels, width] block of the weights, to one place.
@@ -8,10 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qfleet_core.kernels.simd import MASK_LANES
-
-_CACHED_WEIGHTS = 2**15  # floats that stay in the second-level cache, beside their gradients
-
 
 class SparseLayout(NamedTuple):
     links: np.ndarray  # [positions, links, 2]: a block and a place, or -1 for no link
@@ -19,7 +15,6 @@ class SparseLayout(NamedTuple):
     width: int
     places: int
     rectify: bool  # inputs below 0 count as 0, which spares the ReLU a pass of its own
-    span: int  # inputs to do for the whole batch before the next ones
 
 
 def convolution_layout(shape: tuple[int, ...], conv: Any, rectify: bool) -> SparseLayout:
@@ -31,7 +26,7 @@ def convolution_layout(shape: tuple[int, ...], conv: Any, rectify: bool) -> Spar
     links = rows * (kernel[1], across) + columns
     links = np.where((rows < 0) | (columns < 0), -1, links).reshape(shape[0] * shape[1], -1, 2)
     links = np.ascontiguousarray(links, np.int32)
-    return SparseLayout(links, shape[2], width, height * across, rectify, len(links) * shape[2])
+    return SparseLayout(links, shape[2], width, height * across, rectify)
 
 
 def _axis_links(side: int, kernel: int, stride: int, padding: int) -> tuple[np.ndarray, int]:
@@ -42,9 +37,3 @@ def _axis_links(side: int, kernel: int, stride: int, padding: int) -> tuple[np.n
     entry = padded - stride * output
     real = (output >= 0) & (output < outputs) & (entry < kernel)
     return np.where(real[..., None], np.stack([entry, output], 2), -1), outputs
-
-
-def dense_layout(inputs: int, width: int) -> SparseLayout:
-    """For weights [inputs, width]."""
-    span = MASK_LANES * max(1, _CACHED_WEIGHTS // (MASK_LANES * width))
-    return SparseLayout(np.zeros((1, 1, 2), np.int32), inputs, width, 1, False, span)
