@@ -57,6 +57,18 @@ def test_a_resumed_run_does_not_replay_its_seeds(train):
     assert len(np.unique(observations[:, 0])) == 8 * (1 + 8 + 3)
 
 
+def test_the_average_is_what_is_saved_to_play_and_can_start_at_a_resume(train):
+    run = train("CartPole-v1", steps=2_000)
+    resume(run, steps=4_000, average_updates=50)
+    checkpoint = latest(run)
+    played = qfleet.load_policy(run).network.state_dict()
+    for name, tensor in played.items():
+        np.testing.assert_array_equal(tensor, checkpoint.arrays[f"average.{name}"])
+    np.testing.assert_array_equal(played["input.centre"], checkpoint.arrays["online.input.centre"])
+    online = checkpoint.arrays["online.head.weight"]
+    assert 0 < np.linalg.norm(played["head.weight"].numpy() - online) < 0.2 * np.linalg.norm(online)
+
+
 def test_a_lost_replay_is_warmed_up_again(train):
     run = train("CartPole-v1", steps=1000, **SMALL)
     shutil.rmtree(run.path / "replay")

@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from probes import decode, plan_for, segment_of_play
+import qfleet
+from probes import PixelCatch, decode, plan_for, segment_of_play
 from qfleet_core.agent.layers import SparseLinear
 from qfleet_core.agent.network import QNetwork
 from qfleet_core.agent.torsos import TORSOS
@@ -97,6 +98,18 @@ def test_the_whole_network_equals_its_dense_form_on_real_frames(torso):
     network.double()  # which only torch's own layers take
     for ours, dense in zip(sparse, results(x.double()), strict=True):
         assert (ours - dense).norm() < 1e-4 * dense.norm()
+
+
+@pytest.mark.parametrize("settings", [{}, {"double": True}, {"noise": 0.5}])
+def test_a_second_thread_changes_no_weight(train, settings):
+    small = {"steps": 400, "warmup": 100, "batch_size": 16, "hidden": 64, "target_every": 3}
+    runs = [
+        train(PixelCatch, preset="fast", learner_threads=threads, **small | settings)
+        for threads in (1, 2)
+    ]
+    one, two = (qfleet.load_policy(run) for run in runs)
+    assert one.updates > 50
+    torch.testing.assert_close(one.network.state_dict(), two.network.state_dict(), atol=0, rtol=0)
 
 
 CHECK_WIDTHS = """

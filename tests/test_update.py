@@ -247,6 +247,14 @@ def test_polyak_averaging():
     torch.testing.assert_close(dqn.target.network.head.weight.T, expected)
 
 
+@pytest.mark.parametrize(("updates", "share"), [(4, 1), (401, 0), (400, 0.1), (4000, 0.04)])
+def test_the_policy_is_an_average_that_reaches_back_further_as_the_run_goes_on(updates, share):
+    dqn = tabular(ONLINE, TARGET, average_updates=100)
+    dqn.policy.head.weight.zero_()
+    dqn.after_update(updates)
+    torch.testing.assert_close(dqn.policy.head.weight, share * torch.tensor(ONLINE).T)
+
+
 def test_duelling_subtracts_the_mean_advantage():
     table = [[10.0, 1.0, 5.0], [0.0, 0.0, 0.0]]
     assert tabular(table, table, dueling=True).online(BEFORE).tolist() == [[8, 12]]

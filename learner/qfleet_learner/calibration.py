@@ -19,7 +19,7 @@ class Calibration:
     def __init__(self, dqn: DQN, spec: Spec) -> None:
         self._dqn = dqn
         self._spec = spec
-        self._networks = list(dict.fromkeys([dqn.online, dqn.target.network]))
+        self._networks = list(dict.fromkeys([dqn.online, dqn.policy, dqn.target.network]))
         self._heads = [n.head for n in self._networks if isinstance(n.head, ValueHead)]
         self._scales_rewards = dqn.config.scale_rewards and self._heads
         self._unit = self._heads[0].known_unit() if self._scales_rewards else 0.0
@@ -30,7 +30,7 @@ class Calibration:
         states = self._states(draw)
         if self._dqn.config.normalize and not self._dqn.config.from_run:
             self._dqn.online.input.fit(states)
-            self._dqn.target.sync()
+            self._share_input()
         return states
 
     def follow(self, draw: Draw, updates: int) -> None:
@@ -40,9 +40,12 @@ class Calibration:
         running = self._dqn.config.normalize == "running"
         if running and updates // _UPDATES_BETWEEN_LOOKS != self._looked_at:
             self._looked_at = updates // _UPDATES_BETWEEN_LOOKS
-            layer = self._dqn.online.input
-            layer.widen(self._states(draw))
-            self._networks[-1].input.load_state_dict(layer.state_dict())
+            self._dqn.online.input.widen(self._states(draw))
+            self._share_input()
+
+    def _share_input(self) -> None:
+        for network in self._networks[1:]:
+            network.input.load_state_dict(self._dqn.online.input.state_dict())
 
     def _follow_rewards(self, rewards: np.ndarray) -> None:
         """The unit follows the root mean square of the rewards that are not 0. It only grows."""

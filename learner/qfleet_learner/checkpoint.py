@@ -15,7 +15,7 @@ from qfleet_core.files import write_atomically
 from qfleet_core.roles import Weights
 
 FORMAT = 1
-_ONLINE = "online."
+_ONLINE, _AVERAGE = "online.", "average."
 
 
 class DamagedCheckpoint(QfleetError):
@@ -38,10 +38,11 @@ class Checkpoint:
         return int(self.facts["updates"])
 
     def weights(self) -> Weights:
-        online = {
-            k.removeprefix(_ONLINE): v for k, v in self.arrays.items() if k.startswith(_ONLINE)
-        }
-        return Weights(self.updates, online)
+        """Those that play."""
+        return Weights(self.updates, self._group(_AVERAGE) or self._group(_ONLINE))
+
+    def _group(self, prefix: str) -> dict[str, np.ndarray]:
+        return {k.removeprefix(prefix): v for k, v in self.arrays.items() if k.startswith(prefix)}
 
     def noting(self, **facts: Any) -> Checkpoint:
         return Checkpoint(self.arrays, facts | self.facts)

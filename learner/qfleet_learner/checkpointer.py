@@ -42,7 +42,8 @@ class Checkpointer:
         for name, tensor in self._dqn.state().items():
             if weights_only and name.startswith("optimizer."):
                 continue
-            name = "online." + name.partition(".")[2] if weights_only else name
+            if weights_only or (name.startswith("average.") and name not in checkpoint.arrays):
+                name = "online." + name.partition(".")[2]
             saved = checkpoint.arrays.get(name)
             if saved is None or saved.shape != tensor.shape:
                 raise QfleetError(f"The checkpoint does not fit the network: see {name}.")

@@ -15,6 +15,7 @@ from qfleet_learner.overlap import overlap
 from qfleet_learner.precision import arithmetic
 from qfleet_learner.shift import RandomShift
 from qfleet_learner.target_network import make_target
+from qfleet_learner.weight_average import WeightAverage
 
 
 class TDLoss:
@@ -54,6 +55,9 @@ class DQN:
         self.device = device
         self.online = QNetwork(config, spec).to(device)
         self.target = make_target(config, self.online)
+        span = config.average_updates
+        self._average = WeightAverage(self.online, span) if span else None
+        self.policy = self._average.network if self._average else self.online  # what plays
         self.optimizer = make_optimizer(config, self.online.train())
         self._ramp = torch.ones((), device=device)  # a tensor, so that a captured graph follows
         unit = getattr(self.online.head, "unit", None) if config.scale_rewards else None
@@ -77,6 +81,8 @@ class DQN:
         """What depends on the count, and so cannot be in a captured graph."""
         self.set_ramp(updates)
         self.target.after_update(updates)
+        if self._average:
+            self._average.follow(updates)
 
     def set_ramp(self, updates: int) -> None:
         if (length := self.config.ramp_updates) and updates <= length:
@@ -89,6 +95,7 @@ class DQN:
         groups = {
             "online": self.online.state_dict(),
             "target": self.target.state(),
+            "average": self.policy.state_dict() if self._average else {},
             "anchor": self._anchor.network.state_dict() if self._anchor else {},
             "optimizer": self.optimizer.state(),
         }

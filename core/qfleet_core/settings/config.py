@@ -219,6 +219,9 @@ class Config(BaseModel):
     """C: updates between hard copies."""
     tau: Annotated[Share, Field(gt=0)] = 0.005
     """The Polyak step at each update."""
+    average_updates: Count | None = None
+    """Actors, evaluations and the saved policy take the weights' average over about this many
+    updates."""
     broadcast_every: Count = 8
     """Updates between broadcasts of the weights. On Ray they thin out if they cost too much."""
 
