@@ -101,6 +101,21 @@ def test_the_score_is_neither_clipped_nor_cut_at_a_lost_life():
     )
 
 
+def test_a_lost_life_costs_reward_and_no_score():
+    env = Atari("breakout", Config(env="", life_loss_terminal=True, life_loss_penalty=2), seed=0)
+    env.reset()
+    outcomes = [env.step(1)]  # it serves and stands still
+    while not outcomes[-1].over:
+        outcomes.append(env.step(1))
+    assert [(o.reward, o.score) for o in outcomes if o.terminal] == [(-2, 0)] * 5
+    assert all(o.reward == o.score for o in outcomes if not o.terminal)
+
+
+def test_without_terminals_at_lost_lives_the_recipe_knows_nothing_of_them():
+    assert plan_for("breakout").config.life_loss_penalty > 0
+    assert plan_for("breakout", life_loss_terminal=False).config.life_loss_penalty == 0
+
+
 def test_the_frame_limit_is_no_terminal(monkeypatch):
     monkeypatch.setattr("qfleet_actors.envs.atari.MAX_FRAMES", 100)
     env = Atari("pong", Config(env="pong", noop_max=0), seed=0)

@@ -310,7 +310,7 @@ def test_weights_are_those_of_the_update_that_they_name(gpu, in_process):
     for draw in case.draws * 2:
         engine.learn(draw, BETA)
         handed_out.append(engine.weights_soon())
-        truth[engine.updates] = dqn.online.weights(engine.updates).arrays
+        truth[engine.updates] = dqn.weights(engine.updates).arrays
     assert len(list(filter(None, handed_out))) >= (len(truth) if in_process else 2)
     for weights in filter(None, handed_out):
         np.testing.assert_equal(weights.arrays, truth[weights.version])

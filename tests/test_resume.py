@@ -57,7 +57,7 @@ def test_a_resumed_run_does_not_replay_its_seeds(train):
     assert len(np.unique(observations[:, 0])) == 8 * (1 + 8 + 3)
 
 
-def test_the_average_is_what_is_saved_to_play_and_can_start_at_a_resume(train):
+def test_the_average_is_the_saved_policy_and_can_start_at_a_resume(train):
     run = train("CartPole-v1", steps=2_000)
     resume(run, steps=4_000, average_updates=50)
     checkpoint = latest(run)
@@ -67,6 +67,17 @@ def test_the_average_is_what_is_saved_to_play_and_can_start_at_a_resume(train):
     np.testing.assert_array_equal(played["input.centre"], checkpoint.arrays["online.input.centre"])
     online = checkpoint.arrays["online.head.weight"]
     assert 0 < np.linalg.norm(played["head.weight"].numpy() - online) < 0.2 * np.linalg.norm(online)
+
+
+def test_the_average_is_evaluated_and_changes_nothing_in_training(train):
+    plain, run = (
+        train("CartPole-v1", steps=2_000, eval_every=5_000, average_updates=span)
+        for span in (None, 50)
+    )
+    for name, array in latest(plain).arrays.items():
+        np.testing.assert_array_equal(latest(run).arrays[name], array)
+    evaluated = Checkpoints(run).pick("best", print).weights().arrays["head.weight"]
+    np.testing.assert_array_equal(evaluated, latest(run).arrays["average.head.weight"])
 
 
 def test_a_lost_replay_is_warmed_up_again(train):

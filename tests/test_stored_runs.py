@@ -13,7 +13,7 @@ STORED = (
     *("cartpole", "pong"),  # by 0.1.0
     *("fast", "rainbow", "rainbow-atari", "quantile", "own-loss"),  # by 0.2.0, as are these
     *("taxi", "table", "dict-with-picture"),
-    *("masked", "packed", "btr", "pooled"),  # by the releases after it
+    *("masked", "packed", "btr", "pooled", "averaged"),  # by the releases after it
 )
 
 

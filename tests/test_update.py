@@ -248,11 +248,11 @@ def test_polyak_averaging():
 
 
 @pytest.mark.parametrize(("updates", "share"), [(4, 1), (401, 0), (400, 0.1), (4000, 0.04)])
-def test_the_policy_is_an_average_that_reaches_back_further_as_the_run_goes_on(updates, share):
+def test_the_average_reaches_back_further_as_the_run_goes_on(updates, share):
     dqn = tabular(ONLINE, TARGET, average_updates=100)
-    dqn.policy.head.weight.zero_()
+    dqn.average.network.head.weight.zero_()
     dqn.after_update(updates)
-    torch.testing.assert_close(dqn.policy.head.weight, share * torch.tensor(ONLINE).T)
+    torch.testing.assert_close(dqn.average.network.head.weight, share * torch.tensor(ONLINE).T)
 
 
 def test_duelling_subtracts_the_mean_advantage():

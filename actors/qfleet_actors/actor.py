@@ -124,7 +124,7 @@ class Actor:
     def _load(self, weights: Weights | None) -> None:
         if weights and weights is not self._weights:
             self._weights = weights
-            self._q_values.load(weights)
+            self._q_values.load(weights.newest())
             self._next_load = self._counters["steps"] + self._q_values.steps_between_loads
 
     def _segment_is_due(self) -> bool:

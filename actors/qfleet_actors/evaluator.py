@@ -87,7 +87,7 @@ class Evaluator:
         if due := self._next_point() if self._config.eval_every else self._next_by_share():
             self._schedule.begun_at, weights = due
             self._version = weights.version
-            self._work = self._evaluate(weights)
+            self._work = self._evaluate(weights.steadiest())
         if self._work is None:
             return "schedule"
         q = next(self._work, None)

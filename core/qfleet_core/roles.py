@@ -9,13 +9,27 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+AVERAGE = "average."
+
 
 @dataclass(frozen=True)
 class Weights:
     """A network's state in full precision. Its version is the update count."""
 
     version: int
-    arrays: dict[str, np.ndarray]
+    arrays: dict[str, np.ndarray]  # and with `average_updates`, each again under AVERAGE + name
+
+    def newest(self) -> Weights:
+        """Actors take these, because their changes from update to update explore."""
+        arrays = {name: a for name, a in self.arrays.items() if not name.startswith(AVERAGE)}
+        return Weights(self.version, arrays)
+
+    def steadiest(self) -> Weights:
+        return Weights(self.version, under(AVERAGE, self.arrays) or self.arrays)
+
+
+def under(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
 
 
 # The newest weights, as the same object for as long as they are the newest. None before the first.

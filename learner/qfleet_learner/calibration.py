@@ -19,7 +19,8 @@ class Calibration:
     def __init__(self, dqn: DQN, spec: Spec) -> None:
         self._dqn = dqn
         self._spec = spec
-        self._networks = list(dict.fromkeys([dqn.online, dqn.policy, dqn.target.network]))
+        average = [dqn.average.network] if dqn.average else []
+        self._networks = list(dict.fromkeys([dqn.online, dqn.target.network, *average]))
         self._heads = [n.head for n in self._networks if isinstance(n.head, ValueHead)]
         self._scales_rewards = dqn.config.scale_rewards and self._heads
         self._unit = self._heads[0].known_unit() if self._scales_rewards else 0.0

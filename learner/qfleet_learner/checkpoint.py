@@ -12,10 +12,10 @@ import safetensors.numpy
 
 from qfleet_core.errors import QfleetError
 from qfleet_core.files import write_atomically
-from qfleet_core.roles import Weights
+from qfleet_core.roles import AVERAGE, Weights, under
 
 FORMAT = 1
-_ONLINE, _AVERAGE = "online.", "average."
+_ONLINE = "online."
 
 
 class DamagedCheckpoint(QfleetError):
@@ -38,11 +38,8 @@ class Checkpoint:
         return int(self.facts["updates"])
 
     def weights(self) -> Weights:
-        """Those that play."""
-        return Weights(self.updates, self._group(_AVERAGE) or self._group(_ONLINE))
-
-    def _group(self, prefix: str) -> dict[str, np.ndarray]:
-        return {k.removeprefix(prefix): v for k, v in self.arrays.items() if k.startswith(prefix)}
+        """Those of the policy."""
+        return Weights(self.updates, under(AVERAGE, self.arrays) or under(_ONLINE, self.arrays))
 
     def noting(self, **facts: Any) -> Checkpoint:
         return Checkpoint(self.arrays, facts | self.facts)

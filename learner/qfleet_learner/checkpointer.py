@@ -5,7 +5,9 @@ import time
 import numpy as np
 import torch
 
+from qfleet_core.agent.network import as_arrays
 from qfleet_core.errors import QfleetError
+from qfleet_core.roles import AVERAGE
 from qfleet_learner.checkpoint import Checkpoint
 from qfleet_learner.divergence import diverged
 from qfleet_learner.probe import Probe
@@ -25,8 +27,7 @@ class Checkpointer:
         if not due or updates == self._taken_updates:
             return
         probe = {} if self._probe.states is None else {"probe": self._probe.states}
-        state = self._dqn.state() | probe
-        arrays = {name: tensor.to("cpu", copy=True).numpy() for name, tensor in state.items()}
+        arrays = as_arrays(self._dqn.state() | probe)
         if any(np.isnan(array).any() for array in arrays.values()):
             raise diverged("The weights are", updates)
         self._unsent = [Checkpoint(arrays, {"updates": updates})]
@@ -42,7 +43,7 @@ class Checkpointer:
         for name, tensor in self._dqn.state().items():
             if weights_only and name.startswith("optimizer."):
                 continue
-            if weights_only or (name.startswith("average.") and name not in checkpoint.arrays):
+            if weights_only or (name.startswith(AVERAGE) and name not in checkpoint.arrays):
                 name = "online." + name.partition(".")[2]
             saved = checkpoint.arrays.get(name)
             if saved is None or saved.shape != tensor.shape:

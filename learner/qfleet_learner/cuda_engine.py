@@ -49,7 +49,7 @@ class CudaEngine(Engine):
         self._copy_stream.wait_stream(torch.cuda.current_stream())  # the slots reuse its memory
         self._pinned_weights = {
             name: torch.empty_like(tensor, device="cpu", pin_memory=True)
-            for name, tensor in dqn.policy.state_dict().items()
+            for name, tensor in dqn.published().items()
         }
         self._copied = torch.cuda.Event()
         self._copied_at: int | None = None
@@ -96,7 +96,7 @@ class CudaEngine(Engine):
 
     def weights_soon(self) -> Weights | None:
         if self._copied_at is None:
-            for name, tensor in self._dqn.policy.state_dict().items():
+            for name, tensor in self._dqn.published().items():
                 self._pinned_weights[name].copy_(tensor, non_blocking=True)
             self._copied.record()
             self._copied_at = self.updates

@@ -59,7 +59,7 @@ class Engine:
 
     def weights_soon(self) -> Weights | None:
         """A recent copy of the weights, or None if it takes a moment: then ask again."""
-        return self._dqn.policy.weights(self.updates)
+        return self._dqn.weights(self.updates)
 
     def _count_update(self) -> None:
         self.updates += 1

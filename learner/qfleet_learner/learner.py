@@ -47,7 +47,7 @@ class Learner:
             self._dqn, spec, checkpoint.updates if checkpoint else 0, timing
         )
         self._publisher = Publisher(config, publish, timing.clock)
-        self._publisher.publish(self._dqn.policy.weights(self.updates))
+        self._publisher.publish(self._dqn.weights(self.updates))
         self._directive = Directive()
         self._loss_sum, self._loss_count = 0.0, 0  # since the last report
         self._gauges: dict[str, float] = {}
@@ -124,7 +124,7 @@ class Learner:
     def _finish(self) -> str:
         if not self._done:
             self._hand_back(self._engine.finish())
-            self._publisher.publish(self._dqn.policy.weights(self.updates))
+            self._publisher.publish(self._dqn.weights(self.updates))
             self._probe.measure(now=True)
             self._checkpointer.take(self.updates, now=True)
             self._done = True

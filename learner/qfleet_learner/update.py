@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from qfleet_core.agent import td
-from qfleet_core.agent.network import QNetwork
+from qfleet_core.agent.network import QNetwork, as_arrays
 from qfleet_core.agent.parts import is_capturable
 from qfleet_core.agent.target_rules import make_target_rule
 from qfleet_core.data.spec import Spec
+from qfleet_core.roles import AVERAGE, Weights
 from qfleet_core.settings.config import Config
 from qfleet_learner.anchor import Anchor
 from qfleet_learner.optimizers import make_optimizer
@@ -56,8 +57,7 @@ class DQN:
         self.online = QNetwork(config, spec).to(device)
         self.target = make_target(config, self.online)
         span = config.average_updates
-        self._average = WeightAverage(self.online, span) if span else None
-        self.policy = self._average.network if self._average else self.online  # what plays
+        self.average = WeightAverage(self.online, span) if span else None
         self.optimizer = make_optimizer(config, self.online.train())
         self._ramp = torch.ones((), device=device)  # a tensor, so that a captured graph follows
         unit = getattr(self.online.head, "unit", None) if config.scale_rewards else None
@@ -81,8 +81,8 @@ class DQN:
         """What depends on the count, and so cannot be in a captured graph."""
         self.set_ramp(updates)
         self.target.after_update(updates)
-        if self._average:
-            self._average.follow(updates)
+        if self.average:
+            self.average.follow(updates)
 
     def set_ramp(self, updates: int) -> None:
         if (length := self.config.ramp_updates) and updates <= length:
@@ -90,12 +90,20 @@ class DQN:
         if self._anchor:
             self._anchor.follow(updates)
 
+    def published(self) -> dict[str, Tensor]:
+        """The tensors that actors and the evaluator get."""
+        average = self.average.network.state_dict(prefix=AVERAGE) if self.average else {}
+        return self.online.state_dict() | average
+
+    def weights(self, version: int) -> Weights:
+        return Weights(version, as_arrays(self.published()))
+
     def state(self) -> dict[str, Tensor]:
         """Every tensor that an update reads or changes. These are the tensors, not copies."""
         groups = {
             "online": self.online.state_dict(),
             "target": self.target.state(),
-            "average": self.policy.state_dict() if self._average else {},
+            "average": self.average.network.state_dict() if self.average else {},
             "anchor": self._anchor.network.state_dict() if self._anchor else {},
             "optimizer": self.optimizer.state(),
         }

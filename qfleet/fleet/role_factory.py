@@ -9,6 +9,7 @@ from qfleet.fleet.base import Kind, Launch
 from qfleet.planning import footprint, hardware
 from qfleet_core.agent.torsos import torso_of
 from qfleet_core.data.spec import Spec
+from qfleet_core.heartbeat import beat
 from qfleet_core.roles import Role, Timing, Weights, WeightSource, seed_globals, seeds
 from qfleet_core.settings.config import Config
 from qfleet_replay.transport import Links, Port
@@ -36,6 +37,7 @@ def make_role_with_network(
 ) -> Role:
     import torch
 
+    beat()  # or the seconds of that import would count towards a stall in what comes next
     rng = _rng(config, launch)
     torch.manual_seed(int(rng.integers(2**63)))
     seed_globals(torch.initial_seed() % 2**32)

@@ -16,7 +16,10 @@ _IN_THE_WEIGHTS = (
     *("impala_width", "spectral_norm", "dueling_streams"),
     *("normalize", "scale_rewards", "frame_stack", "action_mask"),
 )
-_IN_THE_REPLAY = ("gamma", "clip_rewards", "life_loss_terminal", "frame_skip", "protocol")
+_IN_THE_REPLAY = (
+    *("gamma", "clip_rewards", "frame_skip", "protocol"),
+    *("life_loss_terminal", "life_loss_penalty"),
+)
 _FIXED = {
     **dict.fromkeys(_IN_THE_WEIGHTS, "the stored weights depend on it"),
     **dict.fromkeys(_IN_THE_REPLAY, "the stored replay depends on it"),

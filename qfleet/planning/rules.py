@@ -13,7 +13,10 @@ PLACEMENT = (
     *("hang_timeout", "env_processes", "one_env", "eval_every", "trackers"),
 )
 _FLEET = ("envs_per_actor", "actors", "shards")
-_ATARI_ONLY = ("protocol", "frame_skip", "noop_max", "clip_rewards", "life_loss_terminal")
+_ATARI_ONLY = (
+    *("protocol", "frame_skip", "noop_max", "clip_rewards"),
+    *("life_loss_terminal", "life_loss_penalty"),
+)
 _BINNED = ("c51", "hl_gauss")  # their outputs are logits over fixed returns
 
 # Without a replay, each update learns from the one transition that has just happened.
@@ -44,6 +47,12 @@ def _suits_munchausen(config: Config) -> bool:
 _KIND_OF_HEAD = ("distribution", "head")
 _DECIDE_MUNCHAUSEN = (*_KIND_OF_HEAD, "target_rule", "loss")
 _NEEDS = (
+    _Need(
+        ("life_loss_penalty",),
+        ("life_loss_terminal",),
+        lambda c: c.life_loss_terminal,
+        "life_loss_terminal is on",
+    ),
     _Need(("cut_returns",), ("n_step",), lambda c: c.n_step > 1, "n_step is above 1"),
     _Need(("tau",), ("target",), lambda c: c.target == "polyak", "target is polyak"),
     _Need(("target_every",), ("target",), lambda c: c.target == "hard", "target is hard"),

@@ -95,10 +95,11 @@ class Atari:
         if config.frame_skip == 1:
             self._screen.grab(1)
         terminal = over and ale.game_over(with_truncation=False)
+        reward: float = max(-1, min(1, score)) if config.clip_rewards else score
         if config.life_loss_terminal:
             lives_before, self._lives = self._lives, ale.lives()
-            terminal |= self._lives < lives_before
-        reward = max(-1, min(1, score)) if config.clip_rewards else score
+            if self._lives < lives_before:
+                terminal, reward = True, reward - config.life_loss_penalty
         return Outcome(self._screen.frame(), score, reward, terminal, over)
 
     def render(self) -> np.ndarray:

@@ -34,7 +34,8 @@ _CLOSE_SECONDS = 3.0
 _SAFE_TO_FORK = ("torch", "numba", "scipy", "pandas", "matplotlib")  # just after their import
 _ENV_SETTINGS = (
     *("env", "env_args", "frame_stack"),
-    *("protocol", "frame_skip", "noop_max", "clip_rewards", "life_loss_terminal"),
+    *("protocol", "frame_skip", "noop_max", "clip_rewards"),
+    *("life_loss_terminal", "life_loss_penalty"),
 )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -74,8 +75,7 @@ class QNetwork(nn.Module):
         return self
 
     def weights(self, version: int) -> Weights:
-        state = self.state_dict()
-        return Weights(version, {k: v.to("cpu", copy=True).numpy() for k, v in state.items()})
+        return Weights(version, as_arrays(self.state_dict()))
 
     def load(self, weights: Weights) -> None:
         """For a network on the CPU. It copies through NumPy, as the arrays may be read-only."""
@@ -86,6 +86,11 @@ class QNetwork(nn.Module):
             raise QfleetError("The weights do not fit the network. Has its code changed?")
         for name, tensor in state.items():
             tensor.numpy()[...] = weights.arrays[name]
+
+
+def as_arrays(tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:
+    """Copies, from any device."""
+    return {name: tensor.to("cpu", copy=True).numpy() for name, tensor in tensors.items()}
 
 
 def legal_in(x: Tensor | Inputs) -> Tensor | None:

@@ -66,6 +66,8 @@ class Config(BaseModel):
     """Atari: learn from the sign of each reward. Scores are never clipped."""
     life_loss_terminal: bool = False
     """Atari: learn as if a lost life ended the episode. Scores still cover the whole game."""
+    life_loss_penalty: Annotated[Real, Field(ge=0)] = 0.0
+    """Atari: this much is taken off the reward for a lost life. Scores never include it."""
 
     # Budget
     steps: Count | None = None
@@ -220,8 +222,8 @@ class Config(BaseModel):
     tau: Annotated[Share, Field(gt=0)] = 0.005
     """The Polyak step at each update."""
     average_updates: Count | None = None
-    """Actors, evaluations and the saved policy take the weights' average over about this many
-    updates."""
+    """Evaluations and the saved policy take the weights' average over about this many updates.
+    Actors keep the newest weights."""
     broadcast_every: Count = 8
     """Updates between broadcasts of the weights. On Ray they thin out if they cost too much."""
 
