@@ -116,6 +116,13 @@ def test_without_terminals_at_lost_lives_the_recipe_knows_nothing_of_them():
     assert plan_for("breakout", life_loss_terminal=False).config.life_loss_penalty == 0
 
 
+def test_lost_lives_do_not_hide_that_there_has_been_no_reward(train):
+    few = {"warmup": 900, "envs_per_actor": 1, "segment_steps": 50, "batch_size": 8}
+    status = train("montezuma_revenge", preset="fast", steps=1000, **few).status()
+    assert status["episodes"]
+    assert "no reward" in status["symptoms"][0]
+
+
 def test_the_frame_limit_is_no_terminal(monkeypatch):
     monkeypatch.setattr("qfleet_actors.envs.atari.MAX_FRAMES", 100)
     env = Atari("pong", Config(env="pong", noop_max=0), seed=0)

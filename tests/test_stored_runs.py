@@ -46,4 +46,5 @@ def test_a_stored_run_opens_acts_and_resumes(tmp_path, name):
     assert run.spec() == policy.spec
     # It learns on as it began, and not as its preset does today.
     assert run.settings().items() >= (settings | {"steps": after["steps"]}).items()
-    assert run.settings().get("shift_share", 0) == settings.get("shift_share", 0)
+    for key in ("shift_share", "average_updates", "life_loss_penalty"):
+        assert (run.settings().get(key) or 0) == (settings.get(key) or 0)

@@ -110,7 +110,7 @@ class Actor:
                 continue
             action, q_taken, q_best = self._chosen[i]
             self._buffers[i].add(action, outcome, q_taken, q_best)
-            self._seen.reward(outcome.reward)
+            self._seen.reward(outcome.reward if outcome.score else 0)  # a penalty is no reward
             self._counters["steps"] += 1
             self._unsent += 1
             if outcome.over:

@@ -30,6 +30,7 @@ def symptoms(
     if mean_max_q is not None and updates >= _SETTLED_UPDATES and (low or high):
         horizon = _horizon(config.gamma, seen)
         least, most = (reward * horizon if reward else 0 for reward in (min(low, 0), max(high, 0)))
+        least -= config.life_loss_penalty
         slack = _SLACK * max(most, -least)
         if not least - slack <= mean_max_q <= most + slack:
             found.append(

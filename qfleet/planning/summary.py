@@ -81,7 +81,8 @@ def dry_run(plan: Plan) -> str:
     envs = plan.actors * config.envs_per_actor + evaluators * len(eval_envs(config))
     processes += config.env_processes * envs * _PROCESS_BYTES["env"]
     weights = _weight_bytes(plan)
-    checkpoints = weights * (4 * config.keep_checkpoints + 2)  # online, target and two moments
+    copies = 4 + bool(config.average_updates)  # online, target and two moments
+    checkpoints = weights * (copies * config.keep_checkpoints + 2)
     # A sample carries its frames from their key frame on: on average half a key interval more.
     frames = spec.stack + config.n_step + (8 if spec.frame_bytes > 64 else 0)
     memory = _size(plan.hardware.memory) if plan.hardware.memory else "a node yet to come"
