@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from qfleet_core.errors import QfleetError
-from qfleet_core.settings.config import Config
+from qfleet_core.settings.config import ATARI_ONLY, Config
 
 BUDGET = ("steps", "episodes", "time", "until_score")
 PLACEMENT = (
@@ -13,10 +13,6 @@ PLACEMENT = (
     *("hang_timeout", "env_processes", "one_env", "eval_every", "trackers"),
 )
 _FLEET = ("envs_per_actor", "actors", "shards")
-_ATARI_ONLY = (
-    *("protocol", "frame_skip", "noop_max", "clip_rewards"),
-    *("life_loss_terminal", "life_loss_penalty"),
-)
 _BINNED = ("c51", "hl_gauss")  # their outputs are logits over fixed returns
 
 # Without a replay, each update learns from the one transition that has just happened.
@@ -213,7 +209,7 @@ _NEEDS = (
 def void_settings(config: Config, atari: bool) -> dict[str, str]:
     """The settings that have no effect, each with what it would take."""
     void = {key: need.text for need in _NEEDS if not need.met(config) for key in need.settings}
-    return void | dict.fromkeys(() if atari else _ATARI_ONLY, "the environment is an Atari game")
+    return void | dict.fromkeys(() if atari else ATARI_ONLY, "the environment is an Atari game")
 
 
 def without_void(config: Config, atari: bool) -> Config:

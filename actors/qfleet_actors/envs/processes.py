@@ -25,18 +25,14 @@ from qfleet_core.data.spec import Spec
 from qfleet_core.errors import QfleetError
 from qfleet_core.heartbeat import beat
 from qfleet_core.roles import seed_globals
-from qfleet_core.settings.config import Config
+from qfleet_core.settings.config import ATARI_ONLY, Config
 from qfleet_core.settings.user_code import UserCode
 
 _BUSY_SHARE = 0.75  # while more are at work, the actor waits, so as to choose actions in batches
 _OVERDUE_SECONDS = 3.0  # then the rest wait too, so that a hang shows as the role's
 _CLOSE_SECONDS = 3.0
 _SAFE_TO_FORK = ("torch", "numba", "scipy", "pandas", "matplotlib")  # just after their import
-_ENV_SETTINGS = (
-    *("env", "env_args", "frame_stack"),
-    *("protocol", "frame_skip", "noop_max", "clip_rewards"),
-    *("life_loss_terminal", "life_loss_penalty"),
-)
+_ENV_SETTINGS = ("env", "env_args", "frame_stack", *ATARI_ONLY)
 
 
 class EnvFailed(Exception):

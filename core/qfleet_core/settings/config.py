@@ -31,6 +31,10 @@ Code = str | Callable[..., Any]
 MAX_ACTORS = 4096
 CODE = ("env", "network", "head", "target_rule", "loss")  # the settings that may name a user's code
 ARGUMENTS = ("env_args", "network_args", "loss_args")
+ATARI_ONLY = (
+    *("protocol", "frame_skip", "noop_max", "clip_rewards"),
+    *("life_loss_terminal", "life_loss_penalty"),
+)
 
 
 class Config(BaseModel):
